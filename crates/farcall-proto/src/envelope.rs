@@ -1,0 +1,192 @@
+//! What each message says about itself. Encoded with postcard, ahead of the message's parts.
+
+use compact_str::CompactString;
+use serde::{Deserialize, Serialize};
+
+use crate::backward::{Edge, MessageId, PassId};
+use crate::contexts::{self, ContextId};
+use crate::credit::Credit;
+use crate::refs::{self, RefKey};
+use crate::roster::Snapshot;
+use crate::tensor::{Descriptor, Device};
+use crate::{WorkerId, shutdown};
+
+/// Every kind of message.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Envelope {
+    /// Asks for a reply.
+    Request {
+        /// Unique among the caller's calls.
+        call: u64,
+        /// Stands for the calling thread. Requests of one lane start in order.
+        lane: u32,
+        /// What to do.
+        op: Op,
+        /// The function's name. It selects the handler if the format is `Packed`, and is a label otherwise.
+        function: CompactString,
+        /// The arguments.
+        contents: Contents,
+    },
+    /// Ends a call.
+    Reply {
+        /// The request's number.
+        call: u64,
+        /// Set if the call failed. The contents may then hold the exception.
+        fault: Option<Fault>,
+        /// The result.
+        contents: Contents,
+    },
+    /// The gradients of one forward message.
+    Gradients(PassId, MessageId, Contents),
+    /// More bytes of the block with this transfer number, as the only part. No part ends the block.
+    Chunk(u64),
+    /// Has no parts.
+    Control(Control),
+}
+
+/// What a request asks for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Op {
+    /// Run a function and reply with its result.
+    Call,
+    /// The same for farcall's own short functions, which do not count against the worker's threads.
+    Service,
+    /// Run a function, keep its result as the value of the first reference, and reply with nothing.
+    Create,
+    /// Reply with the value of the first reference, once it exists.
+    Fetch,
+    /// As `Call`, once the value of the first reference exists.
+    CallOn,
+    /// As `Create`, once the value of the second reference exists.
+    CreateOn,
+    /// Walk on from these sent tensors, whose gradients these workers will send; reply with the edges reached.
+    Discover(PassId, Vec<(Edge, WorkerId)>),
+    /// Run this worker's share of a backward pass.
+    Backward(PassId),
+}
+
+impl Op {
+    /// Whether the request runs a user's function, and so needs credit and a place.
+    pub fn is_user(&self) -> bool {
+        matches!(self, Self::Call | Self::Create | Self::CallOn | Self::CreateOn)
+    }
+
+    /// Whether the result becomes the value of the first reference.
+    pub fn creates(&self) -> bool {
+        matches!(self, Self::Create | Self::CreateOn)
+    }
+
+    /// The index of the reference whose value must exist before the request starts.
+    pub fn subject(&self) -> Option<usize> {
+        match self {
+            Self::Fetch | Self::CallOn => Some(0),
+            Self::CreateOn => Some(1),
+            _ => None,
+        }
+    }
+}
+
+/// How a message's body is encoded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Format {
+    /// A Python pickle.
+    #[default]
+    Pickle,
+    /// MessagePack, which any worker can read.
+    Packed,
+}
+
+/// Describes a message's parts: the body, then `buffers` plain buffers, then one for each block.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Contents {
+    /// The body's encoding.
+    pub format: Format,
+    /// How many buffers the body keeps out of band.
+    pub buffers: u32,
+    /// Those blocks that are not simply their part's bytes in host memory.
+    pub routed: Vec<Routed>,
+    /// The tensors that the body refers to by index.
+    pub tensors: Vec<Descriptor>,
+    /// The references that the body refers to by index, and whether each is live.
+    pub refs: Vec<(RefKey, bool)>,
+    /// The autograd context, and whether gradients are being recorded in it.
+    pub context: Option<(ContextId, bool)>,
+}
+
+/// A block of tensor memory that a channel other than the plain one carries.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Routed {
+    /// The block's index.
+    pub block: u32,
+    /// The channel's name.
+    pub channel: CompactString,
+    /// Where the block was.
+    pub source: Device,
+    /// Where it must arrive.
+    pub target: Device,
+    /// Its size there.
+    pub size: u64,
+    /// The number of the chunks that follow this message, if any do.
+    pub transfer: Option<u64>,
+}
+
+/// Why a call failed on the callee.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fault {
+    /// What went wrong.
+    pub kind: FaultKind,
+    /// The same for people.
+    pub message: String,
+}
+
+/// What went wrong with a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FaultKind {
+    /// The function raised, panicked or returned an error.
+    Handler,
+    /// No function has that name.
+    UnknownFunction,
+    /// The arguments cannot be decoded, or do not fit the function.
+    Arguments,
+    /// The callee could not run the function, or could not send its result.
+    Agent,
+    /// The call needed this other worker, which is gone.
+    Lost(WorkerId),
+}
+
+impl Fault {
+    /// A fault of `kind`.
+    pub fn new(kind: FaultKind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+}
+
+/// Messages between agents. They never wait for credit, and need no handler thread.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Control {
+    /// Shows a peer on another host that this worker is alive.
+    Heartbeat,
+    /// Returns credit.
+    Grant(Credit),
+    /// Drops the call with this number if it has not started.
+    Cancel(u64),
+    /// About references.
+    Refs(refs::Note),
+    /// About autograd contexts.
+    Contexts(contexts::Note),
+    /// About the end of a fixed-size group.
+    Shutdown(shutdown::Note),
+    /// Ends a backward pass, for this reason.
+    Abort(PassId, String),
+    /// From rank 0 while the group forms: these ranks have not come.
+    Missing(Vec<u32>),
+    /// The members of a fixed-size group, or why it cannot form.
+    Roster(Result<Snapshot, String>),
+    /// The sender's last message.
+    Goodbye {
+        /// Whether every reference that it forwarded has landed.
+        settled: bool,
+        /// Whether the whole group has finished.
+        finished: bool,
+    },
+}

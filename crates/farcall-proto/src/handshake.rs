@@ -1,0 +1,205 @@
+//! How a link begins. Nothing from a peer is acted on before this ends.
+//!
+//! ```text
+//! step = "farcall\0"  version:u16  length:u32  bytes[length]
+//!
+//! dialer                          acceptor
+//!   Hello          ------------>            who calls, for whom, a nonce
+//!                  <------------  Challenge a nonce, or "not here"
+//!   Proof          ------------>
+//!                  <------------  Verdict   welcome or a refusal, and a proof of its own
+//! ```
+//!
+//! A proof is an HMAC-SHA256 of the prover's role, the hello (both names and the dialer's nonce) and
+//! the acceptor's nonce. Its key is derived from the acceptor's token and the secret, if there is one.
+
+use hmac::{Hmac, KeyInit, Mac};
+use serde::{Deserialize, Serialize};
+use sha2::Sha256;
+
+use crate::card::Card;
+use crate::{Violation, WorkerId, decode, encode, limits};
+
+/// The version of the wire protocol.
+pub const VERSION: u16 = 1;
+/// Bytes that precede each step.
+pub const PREAMBLE: usize = 14;
+const MAGIC: &[u8; 8] = b"farcall\0";
+
+/// A number used once.
+pub type Nonce = [u8; 16];
+/// An HMAC.
+pub type Proof = [u8; 32];
+
+/// Encodes one step.
+pub fn step(value: &impl Serialize) -> Vec<u8> {
+    let body = encode(value);
+    [MAGIC.as_slice(), &VERSION.to_le_bytes(), &(body.len() as u32).to_le_bytes(), &body].concat()
+}
+
+/// The length of the step that `preamble` announces, which may be at most `limit`.
+pub fn step_length(preamble: &[u8; PREAMBLE], limit: u64) -> Result<usize, Violation> {
+    let [magic @ .., v0, v1, l0, l1, l2, l3] = *preamble;
+    let (version, length) = (u16::from_le_bytes([v0, v1]), u32::from_le_bytes([l0, l1, l2, l3]));
+    if magic != *MAGIC {
+        return Err(Violation::Malformed("handshake: the other end is not a farcall worker"));
+    }
+    if version != VERSION {
+        return Err(Violation::Version(version));
+    }
+    Violation::check("a handshake size", length.into(), limit)?;
+    Ok(length as usize)
+}
+
+/// The dialer's first step.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hello {
+    /// The worker that the dialer wants.
+    pub target: WorkerId,
+    /// That worker's name.
+    pub target_name: String,
+    /// Who is dialing, and why.
+    pub purpose: Purpose,
+    /// The dialer's nonce.
+    pub nonce: Nonce,
+}
+
+/// Why a link is opened.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// To exchange messages as a peer.
+    Link(Box<Card>, Standing),
+    /// To learn whether the worker is alive.
+    Probe,
+    /// To be sent the worker's status as one more step.
+    Status,
+}
+
+/// A worker's relation to a fixed-size group. Members of a dynamic group are always `Joining`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Standing {
+    /// It has no roster yet, and will not take that of the group that its process has just left.
+    Joining(Option<u64>),
+    /// It belongs to the group with this id.
+    Member(u64),
+}
+
+/// The acceptor's nonce, or `None` if it is not the target.
+pub type Challenge = Option<Nonce>;
+
+/// Why a link is refused.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Refusal {
+    /// The dialer's proof is wrong.
+    Unproven,
+    /// The acceptor's group has this other size.
+    Size(Option<u32>),
+    /// This live member has the dialer's name or rank.
+    Taken(Box<Card>),
+    /// The acceptor has declared the dialer lost, which is final.
+    Lost,
+    /// The acceptor cannot admit a newcomer yet.
+    NotReady,
+    /// The acceptor's group is ending, or is another one.
+    OtherGroup,
+    /// The dialer's card is not valid, for this reason.
+    Invalid(String),
+}
+
+/// The acceptor's last step.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    /// `None` is a welcome.
+    pub refusal: Option<Refusal>,
+    /// Covers `refusal` too. Zeros if the dialer was unproven, which must learn nothing.
+    pub proof: Proof,
+}
+
+/// The secret that a group's workers share. Empty if none is set.
+#[derive(Clone, Default)]
+pub struct Secret(Vec<u8>);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+impl Secret {
+    /// Wraps the bytes of a secret.
+    pub fn new(bytes: Vec<u8>) -> Self {
+        Self(bytes)
+    }
+
+    /// Whether there is no secret.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn mac(&self, fields: &[&[u8]]) -> Hmac<Sha256> {
+        let mut mac = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes a key of any length");
+        for field in fields {
+            mac.update(&(field.len() as u64).to_le_bytes());
+            mac.update(field);
+        }
+        mac
+    }
+
+    /// Encodes a card for the store, so that one written without the secret can be told apart.
+    pub fn seal(&self, card: &Card) -> Vec<u8> {
+        let bytes = encode(card);
+        step(&(Proof::from(self.mac(&[b"card", &bytes]).finalize().into_bytes()), bytes))
+    }
+
+    /// Decodes what [`seal`](Self::seal) wrote, and says whether it was sealed with this secret.
+    pub fn unseal(&self, sealed: &[u8]) -> Result<(Card, bool), Violation> {
+        let (preamble, rest) = sealed.split_first_chunk().ok_or(Violation::Malformed("card"))?;
+        step_length(preamble, limits::HANDSHAKE)?;
+        let (seal, bytes): (Proof, &[u8]) = decode(rest, "card")?;
+        Ok((decode(bytes, "card")?, self.mac(&[b"card", bytes]).verify_slice(&seal).is_ok()))
+    }
+}
+
+/// What both ends know once the challenge has been sent.
+pub struct Transcript(Secret, Vec<u8>);
+
+impl Transcript {
+    /// `token` is the acceptor's.
+    pub fn new(secret: &Secret, token: &[u8; 16], hello: &Hello, challenge: &Nonce) -> Self {
+        let key = secret.mac(&[b"link", token]).finalize().into_bytes();
+        Self(Secret(key.to_vec()), encode(&(hello, challenge)))
+    }
+
+    fn dialer(&self) -> Hmac<Sha256> {
+        self.0.mac(&[b"dialer", &self.1])
+    }
+
+    fn acceptor(&self, refusal: &Option<Refusal>) -> Hmac<Sha256> {
+        self.0.mac(&[b"acceptor", &self.1, &encode(refusal)])
+    }
+
+    /// The dialer's proof.
+    pub fn prove(&self) -> Proof {
+        self.dialer().finalize().into_bytes().into()
+    }
+
+    /// Whether `proof` is the dialer's, compared in constant time.
+    pub fn is_proven(&self, proof: &Proof) -> bool {
+        self.dialer().verify_slice(proof).is_ok()
+    }
+
+    /// The acceptor's answer.
+    pub fn verdict(&self, refusal: Option<Refusal>) -> Verdict {
+        let proof = match refusal {
+            Some(Refusal::Unproven) => [0; 32],
+            _ => self.acceptor(&refusal).finalize().into_bytes().into(),
+        };
+        Verdict { refusal, proof }
+    }
+
+    /// What a verdict means to the dialer. One that is not proven counts as [`Refusal::Unproven`].
+    pub fn judge(&self, verdict: Verdict) -> Result<(), Refusal> {
+        self.acceptor(&verdict.refusal).verify_slice(&verdict.proof).map_err(|_| Refusal::Unproven)?;
+        verdict.refusal.map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,24 @@
+//! The limits that both ends of a link must agree on. Changing one changes the wire version.
+
+/// Bytes in one frame. Also the longest that one message can keep another off the link.
+pub const FRAME: usize = 256 << 10;
+/// Messages that may be partly sent on one link.
+pub const OPEN_MESSAGES: usize = 64;
+/// Bytes in one message, tensors included.
+pub const MESSAGE: u64 = 1 << 40;
+/// Bytes in a message's envelope, which describes its tensors and references.
+pub const ENVELOPE: u64 = 256 << 20;
+/// Tensors in one message.
+pub const TENSORS: u64 = 1 << 20;
+/// Parts in one message: a body, and a block or buffer for each tensor or array.
+pub const PARTS: u64 = TENSORS + 1;
+/// Dimensions of one tensor.
+pub const DIMENSIONS: u64 = 64;
+/// Bytes in one step of the handshake.
+pub const HANDSHAKE: u64 = 64 << 10;
+/// Bytes of one peer's requests that have not started.
+pub const BUDGET: u64 = 32 << 20;
+/// Bytes in a worker's name.
+pub const NAME: usize = 127;
+/// Ranks are below this, since a rank is the top 16 bits of an autograd context's id.
+pub const RANKS: u32 = 1 << 16;
