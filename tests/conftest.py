@@ -1,0 +1,38 @@
+"""Turns the switch on for the whole suite, and offers the fixtures of `harness`."""
+
+import os
+from importlib import import_module
+
+import pytest
+
+# Set before torch loads. Workers are forked from this process, and a fork does not carry OpenMP's threads along.
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")
+pytest.register_assert_rewrite("harness")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--on", choices=["farcall", "torch"], default="farcall", help="whose RPC torch's names give")
+
+
+def pytest_configure(config):
+    side = config.getoption("--on")
+    if side == "farcall":
+        import_module("farcall").install()
+    origin = import_module("torch.distributed.rpc").init_rpc.__module__
+    if not origin.startswith(side):
+        raise pytest.UsageError(f"the suite is to run on {side}, but init_rpc comes from {origin}")
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """A `harness.Cluster`. Its processes end with the test, and a failure shows what they printed."""
+    from harness import Cluster
+
+    with Cluster(tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def transport(request):
+    """Runs the test once over each transport: pass it to `Cluster.group`."""
+    return request.param
