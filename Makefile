@@ -1,0 +1,55 @@
+# Every target sets up what it needs in .venv. Python 3.11, a Rust toolchain and make must be installed.
+
+PYTHON ?= python3.11
+BIN := .venv/bin
+# pyo3 builds against the interpreter that it finds, and builds again whenever that changes.
+export VIRTUAL_ENV := $(CURDIR)/.venv
+export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
+
+.PHONY: build demo bench test test-rust test-loom test-python test-slow conformance lint format
+.NOTPARALLEL:
+
+build: .venv/installed
+	$(BIN)/maturin develop --release --locked
+
+demo: build
+	$(BIN)/farcall run python examples/parameter_server.py
+
+# For example: make bench ARGS="compare --link tcp"
+bench: build
+	$(BIN)/python -m benchmarks $(ARGS)
+
+test: lint test-rust test-loom test-python conformance
+
+test-rust:
+	cargo test --locked --workspace --exclude farcall-python
+
+# A target directory of its own keeps the flag from invalidating every other build.
+test-loom:
+	RUSTFLAGS="--cfg loom" cargo test --locked --target-dir target/loom -p farcall-link --lib ring
+
+test-python: build
+	$(BIN)/pytest
+
+test-slow: build
+	$(BIN)/pytest -m slow
+
+conformance: build
+	$(BIN)/python tests/conformance/run.py $(ARGS)
+
+lint: .venv/installed
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+format: .venv/installed
+	cargo fmt --all
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+.venv/installed: requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	touch $@
