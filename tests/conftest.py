@@ -36,3 +36,13 @@ def cluster(tmp_path):
 def transport(request):
     """Runs the test once over each transport: pass it to `Cluster.group`."""
     return request.param
+
+
+@pytest.fixture
+def caller(cluster, transport):
+    """w0 of a group of two, over each transport. After the test, both workers must shut down cleanly."""
+    from harness import shut_down
+
+    workers = cluster.group(2, transport=transport, rpc_timeout=20)
+    yield workers[0]
+    shut_down(*workers)

@@ -9,6 +9,11 @@
         with pytest.raises(RuntimeError):
             caller.result()
 
+    def test_a_tensor_comes_back(caller):                        # w0 of two, shut down after the test
+        @caller.do                                               # the block runs on w0, now
+        def _():
+            assert rpc.rpc_sync("w1", echo, (torch.ones(1),)) == 1
+
 - Workers are forked from pytest, which has torch and every test module loaded, so a group costs milliseconds.
 - Commands and results travel by cloudpickle. A top-level function goes by name and sees the worker's globals.
   A lambda or closure goes by value with copies of the globals that it names, so keep state behind top-level functions.
@@ -17,6 +22,7 @@
 - `pytest --on torch` runs a test on torch's own RPC, for comparison.
 """
 
+from harness.calls import echo, ping
 from harness.cluster import Cluster, init, shut_down
 from harness.hosts import Host
 from harness.waiting import DEADLINE, Hung, peek, post, stall, until, wait_for
@@ -30,8 +36,10 @@ __all__ = [
     "Host",
     "Hung",
     "Worker",
+    "echo",
     "init",
     "peek",
+    "ping",
     "post",
     "shut_down",
     "stall",

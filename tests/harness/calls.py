@@ -1,0 +1,19 @@
+"""Small functions that many tests run on workers."""
+
+import torch
+from torch.distributed import rpc
+
+from harness.waiting import DEADLINE
+
+__all__ = ["echo", "ping"]
+
+
+def echo(value):
+    return value
+
+
+def ping(to, count=1, *, elements=1, timeout=DEADLINE):
+    """In a worker: send a tensor to `to` and back, `count` times, and check it."""
+    sent = torch.ones(elements)
+    for _ in range(count):
+        assert torch.equal(rpc.rpc_sync(to, echo, (sent,), timeout=timeout), sent)

@@ -1,0 +1,109 @@
+"""What can be called, what its errors look like, and how to replace the pickler."""
+
+import collections
+import errno
+import json
+import operator
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+from torch.distributed import rpc
+from torch.distributed.rpc.api import _use_rpc_pickler
+from torch.distributed.rpc.internal import _InternalRPCPickler
+
+
+def triple(x):
+    return 3 * x
+
+
+def adder(offset):
+    def shifted(x):
+        return x + offset
+
+    return shifted
+
+
+CALLS_THAT_GIVE_15 = {
+    "top-level function": (triple, 5),
+    "lambda": (lambda x: 3 * x, 5),
+    "closure": (adder(10), 5),
+    "argument holding a lambda": (operator.getitem, collections.defaultdict(lambda: 15), "key"),
+}
+
+
+@pytest.mark.parametrize("call", CALLS_THAT_GIVE_15.values(), ids=CALLS_THAT_GIVE_15)
+def test_any_function_can_be_called_or_sent(caller, call):
+    assert caller.do(rpc.rpc_sync, "w1", call[0], call[1:]) == 15
+
+
+TORCH_CALLS = {
+    "add": lambda grid: (torch.add, (grid, 1), {}),
+    "requires_grad": lambda grid: (torch.zeros, ((2,),), {"requires_grad": True}),
+    "sizes as arguments": lambda grid: (torch.ones, (2, 3), {}),
+    "named result": lambda grid: (torch.max, (grid,), {"dim": 1}),
+    "split": lambda grid: (torch.split, (grid, 1), {}),
+}
+
+
+@pytest.mark.parametrize("make_call", TORCH_CALLS.values(), ids=TORCH_CALLS)
+def test_a_torch_function_gives_what_it_gives_locally(caller, make_call):
+    @caller.do
+    def _():
+        function, args, kwargs = make_call(torch.arange(6.0).reshape(2, 3))
+        remote, local = rpc.rpc_sync("w1", function, args, kwargs), function(*args, **kwargs)
+        assert type(remote) is type(local)
+        torch.testing.assert_close(remote, local)
+        assert getattr(remote, "requires_grad", None) == getattr(local, "requires_grad", None)
+
+
+class OverQuota(Exception):
+    def __init__(self, used, allowed):
+        super().__init__(used, allowed)
+        self.used, self.allowed = used, allowed
+
+
+def throw(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("error", "fields"),
+    [
+        (ValueError("bad"), {}),
+        (KeyError("key"), {}),
+        (OverQuota(12, 10), {"used": 12}),
+        (json.JSONDecodeError("bad token", "[1,,]", 3), {"pos": 3}),
+        (FileNotFoundError(errno.ENOENT, "gone", "a.pt"), {"errno": errno.ENOENT}),
+    ],
+    ids=["ValueError", "KeyError", "two arguments", "JSONDecodeError", "FileNotFoundError"],
+)
+def test_a_remote_exception_keeps_its_type_and_fields_and_suits_handlers_written_for_torch(caller, error, fields):
+    @caller.do
+    def _():
+        with pytest.raises(type(error)) as caught:
+            rpc.rpc_sync("w1", throw, (error,))
+        assert isinstance(caught.value, ValueError | TypeError | RuntimeError)
+        assert {name: getattr(caught.value, name) for name in fields} == fields
+
+
+class ByHandle(_InternalRPCPickler):
+    def __init__(self):
+        super().__init__()
+        self._dispatch_table.update(ForkingPickler._extra_reducers)
+
+
+def increment(tensor):
+    tensor += 1
+
+
+def test_a_swapped_pickler_shares_tensors_until_its_block_ends(caller):
+    @caller.do
+    def _():
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        counter = torch.zeros(4).share_memory_()
+        with _use_rpc_pickler(ByHandle()):
+            rpc.rpc_sync("w1", increment, (counter,))
+        assert counter.tolist() == [1] * 4
+        rpc.rpc_sync("w1", increment, (counter,))
+        assert counter.tolist() == [1] * 4

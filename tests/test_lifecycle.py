@@ -1,0 +1,136 @@
+"""Joining, leaving and exiting, alone and beside torch's other distributed machinery."""
+
+import contextlib
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import rpc
+
+from harness import DEADLINE, init, peek, shut_down, until
+
+PROGRAMS = Path(__file__).with_name("programs")
+
+
+@pytest.fixture
+def programs_can_import_the_harness(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(PROGRAMS.parent), prepend=os.pathsep)
+
+
+def test_rank_0_names_a_rank_that_never_starts(cluster):
+    first, second = cluster.worker("w0"), cluster.worker("w1")
+    first.start(init, 0, 3, rpc_timeout=5)
+    second.start(init, 1, 3, rpc_timeout=5)
+    names_rank_2 = re.compile(r"\branks?\W{1,3}2\b", re.IGNORECASE).search
+    until(lambda: first.done() or names_rank_2(first.output()), "word of rank 2", timeout=15)
+    if first.done():  # it may give up, or go on waiting, since workers often start minutes apart
+        error = first.error()
+        assert error is not None
+        assert names_rank_2(first.output() + str(error))
+
+
+def test_the_same_processes_can_form_new_groups_on_the_same_port(cluster, transport):
+    a, b = cluster.worker("a"), cluster.worker("b")
+    for by_rank in ([a, b], [a, b], [a, b], [b, a]):
+        for rank, worker in enumerate(by_rank):
+            worker.start(init, rank, 2, transport=transport)
+        for rank, worker in enumerate(by_rank):
+            worker.result()
+            assert worker.do(rpc.rpc_sync, f"w{1 - rank}", os.getpid) == by_rank[1 - rank].pid
+        shut_down(a, b)
+
+
+def seconds_in_shutdown(timeout):
+    began = time.monotonic()
+    with contextlib.suppress(RuntimeError):
+        rpc.shutdown(timeout=timeout)
+    return time.monotonic() - began
+
+
+def test_shutdown_waits_for_a_live_peer_until_its_timeout(cluster, transport):
+    *leavers, stayer = cluster.group(3, transport=transport)
+    for worker in leavers:
+        worker.start(seconds_in_shutdown, 2)
+    for worker in leavers:
+        assert worker.result(timeout=10) > 1
+    stayer.do(rpc.shutdown, graceful=False)
+
+
+@pytest.mark.usefixtures("programs_can_import_the_harness")
+def test_a_program_that_ends_with_calls_running_exits_cleanly(cluster):
+    # Fresh interpreters, because a forked worker would skip the interpreter's shutdown.
+    programs = [cluster.launch(sys.executable, PROGRAMS / "exit_with_calls_running.py", rank) for rank in "01"]
+    for program in programs:
+        output, _ = program.communicate(timeout=2 * DEADLINE)
+        assert program.returncode == 0, output
+
+
+@pytest.mark.usefixtures("programs_can_import_the_harness")
+def test_a_group_forms_again_when_torchrun_restarts_it(cluster):
+    options = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1"]
+    port = f"--master-port={os.environ['MASTER_PORT']}"
+    cluster.run(sys.executable, "-m", "torch.distributed.run", *options, port, PROGRAMS / "crash_on_first_attempt.py")
+    assert all(peek(f"w{rank} called in attempt {attempt}") is not None for rank in "01" for attempt in "01")
+
+
+def use_rpc_beside_a_process_group(rank):
+    def sum_of_ranks():
+        total = torch.tensor([rank + 1])
+        dist.all_reduce(total)
+        return total.item()
+
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+    init(rank, 2)
+    assert rpc.rpc_sync(1 - rank, dist.get_rank) == 1 - rank
+    assert sum_of_ranks() == 3
+    rpc.shutdown()
+    assert sum_of_ranks() == 3
+    init(rank, 2)
+    dist.barrier()
+    dist.destroy_process_group()
+    assert rpc.rpc_sync(1 - rank, abs, (-5,)) == 5
+    rpc.shutdown()
+
+
+def test_rpc_and_a_process_group_share_a_port_and_each_outlives_the_other(cluster):
+    workers = [cluster.worker("w0"), cluster.worker("w1")]
+    for rank, worker in enumerate(workers):
+        worker.start(use_rpc_beside_a_process_group, rank)
+    for worker in workers:
+        worker.result()
+
+
+def rows():
+    return torch.arange(64 * 1024.0, dtype=torch.float64).reshape(64, 1024)
+
+
+def batches_from_forked_loaders():
+    return torch.utils.data.DataLoader(rows(), batch_size=8, num_workers=2, multiprocessing_context="fork")
+
+
+def total(batch):
+    return batch.sum().item()
+
+
+def load_and_total():
+    return sum(map(total, batches_from_forked_loaders()))
+
+
+def test_a_caller_can_fork_data_loaders_and_send_their_batches(caller):
+    @caller.do
+    def _():
+        for _ in range(3):
+            futures = [rpc.rpc_async("w1", total, (batch,)) for batch in batches_from_forked_loaders()]
+            assert sum(future.wait() for future in futures) == total(rows())
+
+
+def test_a_call_can_fork_data_loaders(caller):
+    @caller.do
+    def _():
+        for _ in range(3):
+            assert rpc.rpc_sync("w1", load_and_total) == total(rows())

@@ -1,0 +1,116 @@
+"""When calls run, and how long a caller waits for them."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.distributed import rpc
+
+from harness import MIB, ping, post, shut_down, stall
+
+POOL_SIZE = 16
+events = []
+pool_is_full = threading.Event()
+
+
+def note_start_and_end(number, _payload):
+    events.append(number)
+    time.sleep(0.3 if number == 0 else 0.002)  # a window in which a later call could overtake
+    events.append(number)
+
+
+def test_one_worker_thread_runs_large_and_small_calls_singly_and_in_order(cluster, transport):
+    caller, callee = cluster.group(2, transport=transport, num_worker_threads=1)
+
+    @caller.do
+    def _():
+        big, small = torch.ones(4_000_000), torch.ones(1)
+        torch.futures.wait_all(
+            [rpc.rpc_async("w1", note_start_and_end, (n, small if n % 4 else big)) for n in range(40)]
+        )
+
+    assert callee.do(noted) == [n for n in range(40) for _ in range(2)]
+    shut_down(caller, callee)
+
+
+def noted():
+    return events
+
+
+def bounce(left):
+    if left == 0:
+        return 0
+    return 1 + rpc.rpc_sync(1 - rpc.get_worker_info().id, bounce, (left - 1,))
+
+
+@pytest.mark.parametrize("depth", [10, 40])
+def test_a_chain_of_nested_calls_can_be_deeper_than_the_pool(cluster, transport, depth):
+    caller, callee = cluster.group(2, transport=transport, num_worker_threads=POOL_SIZE)
+    assert caller.do(rpc.rpc_sync, "w1", bounce, (depth,)) == depth
+    shut_down(caller, callee)
+
+
+def ask_back_once_all_have_started(crowd):
+    events.append(None)
+    if len(events) >= crowd:
+        pool_is_full.set()
+    pool_is_full.wait()
+    return rpc.rpc_sync("w0", abs, (-1,))
+
+
+@pytest.mark.parametrize("count", [8, 40])
+def test_more_calls_can_wait_on_nested_calls_than_there_are_threads(cluster, transport, count):
+    caller, callee = cluster.group(2, transport=transport, num_worker_threads=POOL_SIZE)
+
+    @caller.do
+    def _():
+        futures = [rpc.rpc_async("w1", ask_back_once_all_have_started, (min(count, POOL_SIZE),)) for _ in range(count)]
+        assert sum(future.wait() for future in futures) == count
+
+    shut_down(caller, callee)
+
+
+def test_small_calls_and_a_large_one_share_a_link_intact(caller):
+    @caller.do
+    def _():
+        big = torch.ones(128 * MIB)
+        with ThreadPoolExecutor() as threads:
+            transfer = threads.submit(rpc.rpc_sync, "w1", len, (big,))
+            while not transfer.done():
+                ping("w1")
+        assert transfer.result() == len(big)
+
+
+def seconds_until_it_raises(call):
+    began = time.monotonic()
+    with pytest.raises(RuntimeError):
+        call()
+    return time.monotonic() - began
+
+
+WAITS = {
+    "rpc_sync": lambda: rpc.rpc_sync("w1", stall, timeout=0.5),
+    "to_here": lambda: rpc.remote("w1", stall).to_here(timeout=0.5),
+    "remote": lambda: rpc.remote("w1", stall, timeout=0.5).to_here(),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS.values(), ids=WAITS)
+def test_a_timeout_bounds_the_wait_on_every_path(cluster, transport, wait):
+    caller, callee = cluster.group(2, transport=transport)
+    caller.start(seconds_until_it_raises, wait)
+    assert caller.result(timeout=10) > 0.4
+    post("resume")
+    shut_down(caller, callee)
+
+
+def test_calls_to_a_stopped_worker_time_out_and_work_again_when_it_resumes(cluster, transport):
+    caller, callee = cluster.group(2, transport=transport)
+    for elements in (1, 16 * MIB):
+        callee.stop()
+        caller.start(seconds_until_it_raises, lambda elements=elements: ping("w1", elements=elements, timeout=2))
+        assert caller.result(timeout=10) > 1.9
+        callee.resume()
+        caller.do(ping, "w1", 10)
