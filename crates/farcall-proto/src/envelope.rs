@@ -104,8 +104,10 @@ pub struct Contents {
     /// How many buffers the body keeps out of band.
     pub buffers: u32,
     /// Those blocks that are not simply their part's bytes in host memory.
+    #[serde(deserialize_with = "crate::bounded::at_most::<{ crate::limits::TENSORS }, _, _, _>")]
     pub routed: Vec<Routed>,
     /// The tensors that the body refers to by index.
+    #[serde(deserialize_with = "crate::bounded::at_most::<{ crate::limits::TENSORS }, _, _, _>")]
     pub tensors: Vec<Descriptor>,
     /// The references that the body refers to by index, and whether each is live.
     pub refs: Vec<(RefKey, bool)>,

@@ -138,6 +138,8 @@ impl Secret {
 
     fn mac(&self, fields: &[&[u8]]) -> Hmac<Sha256> {
         let mut mac = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes a key of any length");
+        // HMAC pads a short key with zeros, so only the length tells a secret from itself plus a zero byte.
+        mac.update(&(self.0.len() as u64).to_le_bytes());
         for field in fields {
             mac.update(&(field.len() as u64).to_le_bytes());
             mac.update(field);
@@ -154,7 +156,9 @@ impl Secret {
     /// Decodes what [`seal`](Self::seal) wrote, and says whether it was sealed with this secret.
     pub fn unseal(&self, sealed: &[u8]) -> Result<(Card, bool), Violation> {
         let (preamble, rest) = sealed.split_first_chunk().ok_or(Violation::Malformed("card"))?;
-        step_length(preamble, limits::HANDSHAKE)?;
+        if step_length(preamble, limits::HANDSHAKE)? != rest.len() {
+            return Err(Violation::Malformed("card"));
+        }
         let (seal, bytes): (Proof, &[u8]) = decode(rest, "card")?;
         Ok((decode(bytes, "card")?, self.mac(&[b"card", bytes]).verify_slice(&seal).is_ok()))
     }

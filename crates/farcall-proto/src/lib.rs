@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod backward;
+mod bounded;
 pub mod card;
 pub mod contexts;
 pub mod credit;

@@ -55,8 +55,10 @@ pub struct Descriptor {
     /// The element type.
     pub dtype: DataType,
     /// The size of each dimension.
+    #[serde(deserialize_with = "crate::bounded::at_most::<{ limits::DIMENSIONS }, _, _, _>")]
     pub shape: Dims,
     /// The step of each dimension, in elements.
+    #[serde(deserialize_with = "crate::bounded::at_most::<{ limits::DIMENSIONS }, _, _, _>")]
     pub strides: Dims,
     /// The index of the block.
     pub block: u32,
@@ -80,7 +82,7 @@ impl Descriptor {
             && count.as_ref().is_some_and(fits)
             && self.offset.is_multiple_of(size);
         let end = span(&self.shape, &self.strides, size).and_then(|span| span.checked_add(self.offset));
-        if well_formed && end.is_some_and(|end| end <= block_size) {
+        if well_formed && end.is_some_and(|end| end <= block_size && fits(&end)) {
             Ok(())
         } else {
             Err(Violation::Malformed("tensor descriptor"))
