@@ -6,7 +6,7 @@
 //! 2. A holder that forwards a reference to a third worker pins its own hold until that worker says
 //!    that the owner has counted it (`Add`, `Confirm`, `Landed`).
 //! 3. A reference is not used or forwarded before it is confirmed, so every forwarder is a holder
-//!    that the owner knows, or the creator.
+//!    that the owner knows, or the creator. Only the creator's own messages make a value's entry.
 //! 4. A lost holder may have forwards in flight. Its balance stays until every live member has
 //!    swept: taken in all that it will ever get from that holder, and had it confirmed.
 //! 5. A forwarder that loses the receiver cannot tell whether the reference arrived, and keeps its
@@ -94,7 +94,7 @@ pub enum Status {
     Unconfirmed,
     /// The value is kept for this holder.
     Live,
-    /// The owner is lost, or freed the value after losing the worker that forwarded the reference.
+    /// The owner is lost, or has no value since it lost the worker that forwarded the reference.
     Gone,
 }
 
@@ -106,6 +106,8 @@ pub struct Refs<T> {
     effects: Vec<Effect<T>>,
 
     owned: BTreeMap<RefId, owner::Entry<T>>,
+    /// Holders whose `Add` waits for the request that creates the value.
+    early: BTreeMap<RefId, Vec<WorkerId>>,
     /// Sweeps that this owner waits for: (suspect, member asked).
     sweeps: BTreeSet<(WorkerId, WorkerId)>,
 
@@ -140,8 +142,8 @@ pub struct Counts {
 impl<T: Clone + Default> Refs<T> {
     /// Empty tables for the worker `me`.
     pub fn new(me: WorkerId) -> Self {
-        let (lost, effects, owned, sweeps, held, adding, pins, sweeping, draining) = Default::default();
-        Self { me, lost, effects, owned, sweeps, held, adding, pins, sweeping, draining }
+        let (lost, effects, owned, early, sweeps, held, adding, pins, sweeping, draining) = Default::default();
+        Self { me, lost, effects, owned, early, sweeps, held, adding, pins, sweeping, draining }
     }
 
     /// Takes what the agent must do.

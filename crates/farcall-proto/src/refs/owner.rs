@@ -17,7 +17,7 @@ struct Balance {
 pub(super) struct Entry<T> {
     pub place: T,
     pub handles: u32,
-    /// Holders can be heard from before the request that creates the value.
+    /// The creator can be heard from before its request that creates the value.
     awaits_creator: bool,
     /// Sorted by holder. None is zero.
     balances: SmallVec<[Balance; 1]>,
@@ -58,6 +58,7 @@ impl<T: Clone + Default> Refs<T> {
             && std::mem::take(&mut entry.awaits_creator)
         {
             entry.adjust(id.creator, 1, 0);
+            self.add_early(id);
         }
     }
 
@@ -100,16 +101,23 @@ impl<T: Clone + Default> Refs<T> {
     }
 
     pub(super) fn add(&mut self, id: RefId, holder: WorkerId, forwarder: WorkerId) {
-        // A forwarder that is still trusted keeps the entry alive, so a missing one is yet to be made.
-        let live = self.owned.contains_key(&id) || !self.lost.contains(&forwarder);
-        if live {
-            let entry = self.entry(id);
+        if let Some(entry) = self.owned.get_mut(&id) {
             entry.adjust(holder, 1, 0);
-            if entry.awaits_creator {
-                self.effects.push(Effect::Watch(id.creator));
-            }
+            self.send(holder, Note::Confirm(id, true));
+        } else if forwarder == id.creator && !self.lost.contains(&forwarder) {
+            // The value is yet to be made, or was freed after this holder lost the owner and unpinned the
+            // creator. An entry made for the latter would wait for its creator for ever.
+            self.early.entry(id).or_default().push(holder);
+            self.effects.push(Effect::Watch(forwarder));
+        } else {
+            self.send(holder, Note::Confirm(id, false));
         }
-        self.send(holder, Note::Confirm(id, live));
+    }
+
+    fn add_early(&mut self, id: RefId) {
+        for holder in self.early.remove(&id).unwrap_or_default() {
+            self.add(id, holder, id.creator);
+        }
     }
 
     pub(super) fn release(&mut self, id: RefId, holder: WorkerId, weight: u32, homing: u32) {
@@ -154,6 +162,12 @@ impl<T: Clone + Default> Refs<T> {
     }
 
     pub(super) fn lose_as_owner(&mut self, worker: WorkerId, members: impl IntoIterator<Item = WorkerId>) {
+        self.early.retain(|_, holders| {
+            holders.retain(|&holder| holder != worker);
+            !holders.is_empty()
+        });
+        let unmade: Vec<RefId> = self.early.keys().filter(|id| id.creator == worker).copied().collect();
+        unmade.into_iter().for_each(|id| self.add_early(id));
         let mut holds_any = false;
         for (id, entry) in &mut self.owned {
             if id.creator == worker && std::mem::take(&mut entry.awaits_creator) {
