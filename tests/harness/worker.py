@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import logging
 import multiprocessing
 import os
@@ -110,6 +111,7 @@ def _serve(pipe, log):
         os.dup2(file.fileno(), 2)
     sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
     logging.root.handlers.clear()
+    faulthandler.enable()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     while True:
         pipe.send_bytes(_run(pipe.recv_bytes()))
