@@ -1,0 +1,13 @@
+"""Each section is a module with `run(bench)`, which yields rows. Its jobs are ordinary torch.distributed.rpc code."""
+
+__all__ = ["SECTIONS"]
+
+SECTIONS = {
+    "compare": "calls, tensors, references and backward, against the targets",
+    "contention": "conditions that defeat spinning",
+    "sweep": "transfers from 64 B to 1 GiB, beside memcpy and gloo",
+    "memory": "peak memory in a 1 GiB transfer",
+    "reaction": "how soon a death or a timeout shows, and small calls beside a large one",
+    "scale": "a million references, backward through 1,000 calls, 10,000 steps",
+    "jobs": "a parameter server, a replay buffer and a ResNet-18 state_dict",
+}
