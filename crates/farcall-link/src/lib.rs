@@ -1,0 +1,31 @@
+//! How bytes get from one worker to another, and all of farcall's OS-level `unsafe`.
+//!
+//! [Transports](transport) carry messages and [channels](channel) carry tensor memory. Each kind has
+//! one [`Registry`]. This crate is internal to farcall, which re-exports what extensions need.
+
+pub mod channel;
+pub mod fork;
+mod outbox;
+mod part;
+mod poller;
+mod pool;
+mod registry;
+pub mod transport;
+
+pub use outbox::{Outbox, Ticket};
+pub use part::Part;
+pub use poller::{Poller, Wakening};
+pub use pool::{Buffer, Pool};
+pub use registry::{Plugin, Registry, RegistryError};
+
+/// A random number from the operating system.
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the system has a source of randomness");
+    bytes
+}
+
+/// This host's name.
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}

@@ -1,0 +1,123 @@
+//! Bytes to send, read where they lie.
+
+use std::marker::PhantomData;
+use std::ops::ControlFlow;
+use std::slice;
+use std::sync::Arc;
+
+use farcall_proto::layout::Runs;
+
+use crate::{Buffer, Pool};
+
+/// A sequence of bytes in host memory, borrowed or owned, contiguous or strided.
+#[derive(Clone)]
+pub struct Part<'a> {
+    start: *const u8,
+    runs: Runs,
+    owner: Option<Arc<dyn Send + Sync>>,
+    lifetime: PhantomData<&'a [u8]>,
+}
+
+// SAFETY: a part only reads, from memory that its lifetime or its owner keeps alive.
+unsafe impl Send for Part<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Part<'_> {}
+
+impl<'a> From<&'a [u8]> for Part<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { start: bytes.as_ptr(), runs: Runs::contiguous(bytes.len() as u64), owner: None, lifetime: PhantomData }
+    }
+}
+
+impl Default for Part<'_> {
+    fn default() -> Self {
+        Self::from([].as_slice())
+    }
+}
+
+impl<'a> Part<'a> {
+    /// A part that owns its bytes.
+    pub fn owned(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        let owner = Arc::new(bytes);
+        let bytes = (*owner).as_ref();
+        let (start, runs) = (bytes.as_ptr(), Runs::contiguous(bytes.len() as u64));
+        Self { start, runs, owner: Some(owner), lifetime: PhantomData }
+    }
+
+    /// A part that reads `runs` from `start`.
+    ///
+    /// # Safety
+    ///
+    /// Every run must stay readable for `'a`. The bytes are only ever copied, so a foreign writer
+    /// can tear them but do no other harm.
+    pub unsafe fn from_raw(start: *const u8, runs: Runs) -> Self {
+        Self { start, runs, owner: None, lifetime: PhantomData }
+    }
+
+    /// Bytes in the part.
+    pub fn size(&self) -> u64 {
+        self.runs.size()
+    }
+
+    pub(crate) fn run_count(&self) -> u64 {
+        self.runs.count()
+    }
+
+    pub(crate) fn is_borrowed(&self) -> bool {
+        self.owner.is_none() && self.size() > 0
+    }
+
+    /// # Safety
+    ///
+    /// The result must not be read after `'a` ends.
+    pub(crate) unsafe fn unbound(self) -> Part<'static> {
+        Part { start: self.start, runs: self.runs, owner: self.owner, lifetime: PhantomData }
+    }
+
+    /// Shows `each` the bytes from `from` on, a run at a time, until it breaks.
+    pub(crate) fn visit<'s>(&'s self, from: u64, mut each: impl FnMut(&'s [u8]) -> ControlFlow<()>) -> ControlFlow<()> {
+        if from >= self.size() {
+            return ControlFlow::Continue(());
+        }
+        let (length, count) = (self.runs.length, self.runs.count());
+        let (row, step) = self.runs.steps.first().copied().unwrap_or((1, 0));
+        let (mut run, mut skip) = (from / length, from % length);
+        while run < count {
+            let (first, in_row) = (self.runs.offset(run), row - run % row);
+            for offset in (0..in_row).map(|index| first + index * step) {
+                // SAFETY: this is the end of one run, which the constructor's contract makes readable.
+                each(unsafe {
+                    slice::from_raw_parts(self.start.add((offset + skip) as usize), (length - skip) as usize)
+                })?;
+                skip = 0;
+            }
+            run += in_row;
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Fills `target` with the bytes from `from` on, and returns how many there were.
+    pub fn read_at(&self, from: u64, target: &mut [u8]) -> usize {
+        let mut filled = 0;
+        let _ = self.visit(from, |run| {
+            let room = &mut target[filled..];
+            let count = run.len().min(room.len());
+            // A column of single elements is the common strided case, and a fixed size needs no call.
+            match count {
+                4 => room[..4].copy_from_slice(&run[..4]),
+                8 => room[..8].copy_from_slice(&run[..8]),
+                _ => room[..count].copy_from_slice(&run[..count]),
+            }
+            filled += count;
+            if count == room.len() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        filled
+    }
+
+    /// A contiguous copy, or `None` if the system has no memory.
+    pub fn to_buffer(&self, pool: &Pool) -> Option<Buffer> {
+        let mut buffer = pool.take(usize::try_from(self.size()).ok()?)?;
+        self.read_at(0, &mut buffer);
+        Some(buffer)
+    }
+}

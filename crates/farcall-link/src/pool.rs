@@ -1,0 +1,207 @@
+//! Memory for what arrives. Filling 64 MiB takes 6 ms in reused pages and 41 ms in fresh small ones.
+//!
+//! 1. A buffer owns its memory, and may outlive the pool's agent.
+//! 2. The pool keeps at most [`CAPACITY`] bytes that nobody uses, and [`Pool::trim`] returns idle ones.
+//! 3. Taking and returning never wait long for the pool's lock: a forked child may find it held for good.
+
+use std::alloc::{self, Layout};
+use std::ops::{Deref, DerefMut};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::FxHashMap;
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+const CAPACITY: usize = 2 << 30;
+/// Up to this size the allocator's own thread cache is faster than the pool.
+const SMALL: usize = 512;
+/// From this size memory is mapped, so that untouched pages cost nothing and trimming returns them.
+const MAPPED: usize = 64 << 10;
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Zeroed or previously filled memory, aligned for any element type.
+struct Chunk {
+    start: NonNull<u8>,
+    size: usize,
+}
+
+// SAFETY: a chunk is the only owner of its memory.
+unsafe impl Send for Chunk {}
+// SAFETY: a shared chunk gives out no access of its own.
+unsafe impl Sync for Chunk {}
+
+impl Chunk {
+    /// torch aligns its own tensors to 64 bytes; 16 serves every element type, and is malloc's fast path.
+    fn layout(size: usize) -> Layout {
+        Layout::from_size_align(size.max(1), if size <= SMALL { 16 } else { 64 }).expect("the size is below MAPPED")
+    }
+
+    fn new(size: usize) -> Option<Self> {
+        if size < MAPPED {
+            // SAFETY: the layout's size is not zero.
+            return NonNull::new(unsafe { alloc::alloc_zeroed(Self::layout(size)) }).map(|start| Self { start, size });
+        }
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses an unused address.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), size, access, MapFlags::PRIVATE) }.ok()?;
+        #[cfg(target_os = "linux")]
+        if size >= HUGE_PAGE {
+            // SAFETY: the range was just mapped, and this advice changes no contents.
+            let _ = unsafe { mm::madvise(start, size, mm::Advice::LinuxHugepage) };
+        }
+        NonNull::new(start.cast()).map(|start| Self { start, size })
+    }
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        // SAFETY: `new` made this memory in the same way, and nothing borrows it.
+        unsafe {
+            if self.size < MAPPED {
+                alloc::dealloc(self.start.as_ptr(), Self::layout(self.size));
+            } else {
+                let _ = mm::munmap(self.start.as_ptr().cast(), self.size);
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Shelf {
+    chunks: Vec<Chunk>,
+    /// The fewest chunks that it has held since the last trim: so many were never needed.
+    unneeded: usize,
+}
+
+#[derive(Default)]
+struct Shelves {
+    by_size: FxHashMap<usize, Shelf>,
+    bytes: usize,
+    closed: bool,
+}
+
+/// A cache of memory for [`Buffer`]s. Clones share it.
+#[derive(Clone, Default)]
+pub struct Pool(Arc<Mutex<Shelves>>);
+
+impl Pool {
+    fn shelves(&self) -> Option<MutexGuard<'_, Shelves>> {
+        (0..256).find_map(|_| self.0.try_lock())
+    }
+
+    /// A buffer of `length` bytes with arbitrary contents, or `None` if the system has no memory.
+    pub fn take(&self, length: usize) -> Option<Buffer> {
+        if length <= SMALL {
+            return Chunk::new(length).map(|chunk| Buffer { chunk: Some(chunk), length, pool: None });
+        }
+        // Sixteen sizes to each doubling waste at most 6%.
+        let size = length.checked_next_multiple_of(1 << (length.ilog2() - 4))?;
+        let reused = self.shelves().and_then(|mut shelves| {
+            let shelf = shelves.by_size.get_mut(&size)?;
+            let chunk = shelf.chunks.pop()?;
+            shelf.unneeded = shelf.unneeded.min(shelf.chunks.len());
+            shelves.bytes -= size;
+            Some(chunk)
+        });
+        let chunk = reused.or_else(|| Chunk::new(size))?;
+        Some(Buffer { chunk: Some(chunk), length, pool: Some(self.clone()) })
+    }
+
+    /// A buffer that holds a copy of `bytes`.
+    pub fn copy(&self, bytes: &[u8]) -> Option<Buffer> {
+        let mut buffer = self.take(bytes.len())?;
+        buffer.copy_from_slice(bytes);
+        Some(buffer)
+    }
+
+    /// Bytes that are kept for reuse.
+    pub fn cached(&self) -> usize {
+        self.0.lock().bytes
+    }
+
+    /// Frees the memory that has not been needed since the last trim.
+    pub fn trim(&self) {
+        let mut freed = Vec::new();
+        let mut shelves = self.0.lock();
+        shelves.by_size.retain(|_, shelf| {
+            freed.extend(shelf.chunks.drain(..shelf.unneeded));
+            shelf.unneeded = shelf.chunks.len();
+            !shelf.chunks.is_empty()
+        });
+        shelves.bytes -= freed.iter().map(|chunk| chunk.size).sum::<usize>();
+        drop(shelves);
+    }
+
+    /// Frees everything, and keeps nothing from now on.
+    pub fn close(&self) {
+        let _freed = std::mem::replace(&mut *self.0.lock(), Shelves { closed: true, ..Shelves::default() });
+    }
+}
+
+/// Bytes that go back to their pool when dropped. They are aligned for any element type.
+pub struct Buffer {
+    /// `None` only while dropping.
+    chunk: Option<Chunk>,
+    length: usize,
+    pool: Option<Pool>,
+}
+
+impl Buffer {
+    /// The first byte, for a foreign owner that will write through it. No slice of the buffer may be
+    /// alive while it does.
+    pub fn as_raw(&self) -> *mut u8 {
+        self.chunk.as_ref().map_or(NonNull::dangling(), |chunk| chunk.start).as_ptr()
+    }
+
+    /// The length in bytes, without forming a slice.
+    pub fn size(&self) -> usize {
+        self.length
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Some(mut shelves) = self.pool.as_ref().and_then(Pool::shelves)
+            && let Some(chunk) = self.chunk.take_if(|chunk| !shelves.closed && shelves.bytes + chunk.size <= CAPACITY)
+        {
+            shelves.bytes += chunk.size;
+            shelves.by_size.entry(chunk.size).or_default().chunks.push(chunk);
+        }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the chunk has at least `length` initialized bytes.
+        unsafe { slice::from_raw_parts(self.as_raw(), self.length) }
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `deref`, and the buffer is borrowed exclusively.
+        unsafe { slice::from_raw_parts_mut(self.as_raw(), self.length) }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes)", self.length)
+    }
+}
