@@ -3,7 +3,7 @@
     python examples/cartpole.py
 
 The group is dynamic, so each round uses whichever actors are alive. The learner runs PPO. The exit status is 0
-once the last 100 episodes reach gymnasium's threshold for a solved task.
+once the last 100 episodes reach gymnasium's threshold for a solved task, with every actor back at work.
 """
 
 import multiprocessing
@@ -161,7 +161,8 @@ def train(crew: Crew) -> bool:
         played = [episode for result in results for episode in result]
         scores.extend(len(actions) for (_, actions), _ in played)
         print(f"round {round_:3}  {len(results)} actors  mean score {mean(scores):5.1f}", flush=True)
-        if len(scores) == scores.maxlen and mean(scores) >= gymnasium.spec(TASK).reward_threshold:
+        solved = len(scores) == scores.maxlen and mean(scores) >= gymnasium.spec(TASK).reward_threshold
+        if solved and len(results) == len(ACTOR_RANKS):
             return True
         learner.learn(played)
     return False
