@@ -72,13 +72,14 @@ impl<T> Contexts<T> {
     }
 
     /// The state of a context that a message carries, made if need be. `None` if it is this
-    /// worker's own and has ended. The creator must not be lost.
+    /// worker's own and has ended, or if another incarnation's context has its number. The creator
+    /// must not be lost.
     pub fn meet(&mut self, id: ContextId, state: impl FnOnce() -> T) -> Option<&T> {
         if id.creator != self.me && !self.entries.contains_key(&id.number) {
             self.entries.insert(id.number, Entry { creator: id.creator, reached: BTreeSet::new(), state: state() });
             self.notes.push((id.creator, Note::Reached(id.number)));
         }
-        self.get(id.number)
+        self.entries.get(&id.number).filter(|entry| entry.creator == id.creator).map(|entry| &entry.state)
     }
 
     /// Ends a context here, and everywhere if it is this worker's own. Returns its state to drop.
@@ -91,7 +92,8 @@ impl<T> Contexts<T> {
     /// Acts on a note. Returns a state to drop.
     pub fn receive(&mut self, from: WorkerId, note: Note) -> Option<T> {
         match note {
-            Note::Release(number) => return self.release(number),
+            Note::Release(number) if self.entries.get(&number)?.creator == from => return self.release(number),
+            Note::Release(_) => {}
             Note::Reached(number) => match self.entries.get_mut(&number) {
                 Some(entry) => drop(entry.reached.insert(from)),
                 None => self.notes.push((from, Note::Release(number))),

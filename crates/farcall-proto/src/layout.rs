@@ -2,7 +2,8 @@
 //!
 //! 1. A view keeps its strides while its span is at most 1.1 times its visible bytes plus 4 KiB.
 //! 2. Otherwise only its elements travel, in the same dimension order. Expanded dimensions stay so.
-//! 3. Views that share an element share a block, whatever that costs.
+//! 3. Views that share an element share a block, whatever that costs. The exception is a view that
+//!    no common block could hold aligned, which takes a buffer read at an odd byte offset.
 
 use smallvec::{SmallVec, smallvec};
 
@@ -10,6 +11,8 @@ use crate::tensor::{Dims, span};
 
 /// Past this many runs, views whose spans cross are taken to share elements without looking.
 const MOST_RUNS_COMPARED: u64 = 1 << 22;
+/// Memory is mapped in whole multiples of this.
+const PAGE: u64 = 4096;
 
 /// A tensor as it lies in the sender's memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +39,17 @@ impl View {
         distinct.fold(self.item_size, |bytes, (extent, _)| bytes.saturating_mul(*extent))
     }
 
+    /// The last address at or before `address` that is a whole number of elements before this view.
+    fn align(&self, address: u64) -> u64 {
+        self.start.wrapping_sub(self.start.saturating_sub(address).next_multiple_of(self.item_size))
+    }
+
+    /// Whether one block can hold this view and `widest` aligned, with no padding from an unmapped page.
+    fn aligns_with(&self, widest: &Self) -> bool {
+        self.start.abs_diff(widest.start).is_multiple_of(self.item_size)
+            && (self.start >= widest.start || widest.align(self.start) / PAGE == self.start / PAGE)
+    }
+
     /// The view's elements as runs, and the strides that they have once packed together.
     fn pack(&self) -> (Runs, Dims) {
         let mut order: SmallVec<[usize; 4]> = (0..self.shape.len()).rev().collect();
@@ -43,7 +57,7 @@ impl View {
         let mut runs = Runs { length: self.item_size, steps: SmallVec::new() };
         let (mut strides, mut packed): (Dims, u64) = (smallvec![0; self.shape.len()], 1);
         for dim in order.into_iter().filter(|&dim| self.strides[dim] != 0) {
-            let (extent, step) = (self.shape[dim], self.strides[dim] * self.item_size);
+            let (extent, step) = (self.shape[dim], self.strides[dim].saturating_mul(self.item_size));
             strides[dim] = packed;
             packed *= extent;
             if runs.steps.is_empty() && step == runs.length {
@@ -128,7 +142,10 @@ pub fn plan(views: &[View]) -> Plan {
     let mut plan =
         Plan { blocks: Vec::with_capacity(views.len()), placements: vec![Placement::default(); views.len()] };
     let mut order: SmallVec<[usize; 8]> = (0..views.len()).collect();
-    order.sort_unstable_by_key(|&index| (views[index].visible() == 0, views[index].space, views[index].start));
+    order.sort_unstable_by_key(|&index| {
+        let view = &views[index];
+        (view.visible() == 0, view.space, view.start, view.item_size, &view.shape, &view.strides)
+    });
     let mut rest = order.as_slice();
     while let Some(&first) = rest.first() {
         let (mut count, mut end) = (1, views[first].end());
@@ -150,7 +167,7 @@ pub fn plan(views: &[View]) -> Plan {
     plan
 }
 
-/// `group` is in order of address.
+/// `group` is in order of address, with equal views side by side.
 fn extent(views: &[View], group: &[usize]) -> (u64, u64) {
     (views[group[0]].start, group.iter().fold(0, |end, &index| end.max(views[index].end())))
 }
@@ -161,14 +178,15 @@ fn all_same(views: &[View], group: &[usize]) -> bool {
 
 fn is_dense(views: &[View], group: &[usize]) -> bool {
     let (start, end) = extent(views, group);
-    let visible = group.iter().fold(0, |sum: u64, &index| sum.saturating_add(views[index].visible()));
+    let distinct = group.chunk_by(|&a, &b| views[a] == views[b]);
+    let visible = distinct.fold(0, |sum: u64, same| sum.saturating_add(views[same[0]].visible()));
     end - start <= visible.saturating_add(visible / 10 + 4096)
 }
 
 /// Splits views whose spans cross into the groups that really share bytes.
 fn sharing(views: &[View], crossing: &[usize]) -> Vec<Vec<usize>> {
     let all_runs: Vec<Runs> = crossing.iter().map(|&index| views[index].pack().0).collect();
-    if all_runs.iter().map(Runs::count).sum::<u64>() > MOST_RUNS_COMPARED {
+    if all_runs.iter().map(Runs::count).fold(0, u64::saturating_add) > MOST_RUNS_COMPARED {
         return vec![crossing.to_vec()];
     }
     let mut stretches = Vec::new();
@@ -209,10 +227,16 @@ impl Plan {
             self.blocks.push(Block { view, start: views[view].start, runs });
             return;
         }
+        let widest = group.iter().map(|&index| &views[index]).max_by_key(|view| view.item_size).unwrap_or(&views[view]);
+        let aligns = |index: &usize| views[*index].aligns_with(widest);
+        if !group.iter().all(aligns) {
+            let (aligned, others): (Vec<usize>, Vec<usize>) = group.iter().copied().partition(aligns);
+            self.place(views, &aligned);
+            return self.place(views, &others);
+        }
         let (lowest, end) = extent(views, group);
         // The block starts a whole number of the widest elements before them, so all arrive aligned.
-        let widest = group.iter().map(|&index| &views[index]).max_by_key(|view| view.item_size).unwrap_or(&views[view]);
-        let start = widest.start - (widest.start - lowest).next_multiple_of(widest.item_size);
+        let start = widest.align(lowest);
         for &index in group {
             let View { start: first, strides, .. } = &views[index];
             self.placements[index] = Placement { block, offset: first - start, strides: strides.clone() };

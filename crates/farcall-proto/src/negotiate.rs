@@ -7,14 +7,19 @@ use std::cmp::Reverse;
 use crate::card::Offer;
 
 /// The names that both workers offer, best first: by the sum of the two priorities, then by name.
+/// A name that a worker repeats counts once, at its highest priority.
 pub fn common<'a>(ours: &'a [Offer], theirs: &[Offer]) -> Vec<&'a str> {
+    let priority = |offers: &[Offer], name: &str| {
+        offers.iter().filter(|offer| offer.name == name).map(|offer| i64::from(offer.priority)).max()
+    };
     let mut shared: Vec<(Reverse<i64>, &str)> = ours
         .iter()
         .filter_map(|offer| {
-            let other = theirs.iter().find(|other| other.name == offer.name)?;
-            Some((Reverse(i64::from(offer.priority) + i64::from(other.priority)), offer.name.as_str()))
+            let name = offer.name.as_str();
+            Some((Reverse(priority(ours, name)? + priority(theirs, name)?), name))
         })
         .collect();
     shared.sort_unstable();
+    shared.dedup();
     shared.into_iter().map(|(_, name)| name).collect()
 }

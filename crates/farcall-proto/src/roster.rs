@@ -46,7 +46,7 @@ impl Roster {
         let (ranks, names, live, gone) = Default::default();
         let mut roster =
             Self { me: me.clone(), standing: Standing::Joining(avoid), ranks, names, live, gone, closed: false };
-        roster.seat(me, true);
+        roster.seat(me);
         roster
     }
 
@@ -122,12 +122,12 @@ impl Roster {
         {
             return Err(Refusal::Taken(Box::new(Card::clone(holder))));
         }
-        self.seat(Arc::new(card.clone()), true);
+        self.seat(Arc::new(card.clone()));
         Ok(true)
     }
 
-    fn seat(&mut self, card: Arc<Card>, live: bool) {
-        if live { &mut self.live } else { &mut self.gone }.insert(card.id);
+    fn seat(&mut self, card: Arc<Card>) {
+        self.live.insert(card.id);
         self.ranks.insert(card.id.rank, card.clone());
         self.names.insert(card.name.clone(), card);
     }
@@ -171,12 +171,23 @@ impl Roster {
         let mut members = snapshot.members;
         members.retain(|(card, live)| match live {
             true => self.add(card) == Ok(true),
-            false if self.ranks.contains_key(&card.id.rank) || self.names.contains_key(&card.name) => false,
-            false => {
-                self.seat(Arc::new(card.clone()), false);
-                true
-            }
+            false => self.remember(card),
         });
         members
+    }
+
+    /// Notes a worker that had gone before this one came. Returns whether its rank had no holder.
+    fn remember(&mut self, card: &Card) -> bool {
+        if self.live.contains(&card.id) {
+            return false;
+        }
+        self.gone.insert(card.id);
+        let vacant = !self.ranks.contains_key(&card.id.rank);
+        if vacant {
+            let card = Arc::new(card.clone());
+            self.names.entry(card.name.clone()).or_insert_with(|| card.clone());
+            self.ranks.insert(card.id.rank, card);
+        }
+        vacant
     }
 }

@@ -1,0 +1,27 @@
+//! Property tests of each format and state machine. The seed is fixed; `PROPTEST_RNG_SEED` and
+//! `PROPTEST_CASES` choose another run.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod backward;
+mod contexts;
+mod credit;
+mod frame;
+mod handshake;
+mod layout;
+mod negotiate;
+mod roster;
+mod tensor;
+
+use farcall_proto::WorkerId;
+use proptest::test_runner::{Config, RngSeed};
+
+fn seeded() -> Config {
+    let config = Config { failure_persistence: None, ..Config::default() };
+    if config.rng_seed == RngSeed::Random { Config { rng_seed: RngSeed::Fixed(1), ..config } } else { config }
+}
+
+fn worker(rank: u32) -> WorkerId {
+    WorkerId { rank, incarnation: 1 }
+}
