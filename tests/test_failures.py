@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import select
 import signal
 import socket
 import time
@@ -131,20 +132,23 @@ def test_a_stranger_loses_its_connection_and_disturbs_nothing(cluster, payload):
     with contextlib.ExitStack() as connections:
         for port in ports:
             stranger = connections.enter_context(socket.create_connection(("127.0.0.1", port), DEADLINE))
-            if payload:
-                send_and_wait_for_close(stranger, payload)
-            else:
-                wait_until_accepted(stranger, target)
+            with contextlib.suppress(ConnectionError):
+                stranger.sendall(payload)
+                # The store is torch's, and may go on listening to a stranger.
+                if payload and port != int(os.environ["MASTER_PORT"]):
+                    wait_until_closed(stranger)
+                else:
+                    wait_until_noticed(stranger, target)
         peer.do(ping, "w0", 10)
 
 
-def send_and_wait_for_close(stranger, payload):
-    with contextlib.suppress(ConnectionError):
-        stranger.sendall(payload)
-        while stranger.recv(4096):
-            pass
+def wait_until_closed(stranger):
+    while stranger.recv(4096):
+        pass
 
 
-def wait_until_accepted(stranger, target):
-    port = stranger.getsockname()[1]
-    until(lambda: any(c.raddr and c.raddr.port == port for c in target.process.net_connections("tcp")), "an accept")
+def wait_until_noticed(stranger, target):
+    def accepted():
+        return any(c.raddr and c.raddr.port == stranger.getsockname()[1] for c in target.process.net_connections("tcp"))
+
+    until(lambda: accepted() or select.select([stranger], [], [], 0)[0], "the connection to be accepted or closed")
