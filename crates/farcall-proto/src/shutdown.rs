@@ -42,7 +42,7 @@ impl Shutdown {
             Note::Entered => drop(self.entered.insert(from)),
             Note::Probe(wave) => drop(self.probes.entry(from).and_modify(|old| *old = wave.max(*old)).or_insert(wave)),
             Note::Idle(wave, work) if wave == self.wave => {
-                drop(self.answers.entry(from).and_modify(|a| *a = Some(work)))
+                self.answers.entry(from).and_modify(|answer| *answer = Some(work));
             }
             Note::Idle(..) => {}
         }

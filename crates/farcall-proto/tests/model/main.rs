@@ -30,8 +30,9 @@ fn no_early_free_and_no_leak_with_two_faults() {
 #[test]
 #[ignore = "takes minutes"]
 fn no_early_free_and_no_leak_within_larger_bounds() {
-    check(4, 2, 1);
     check(3, 3, 2);
+    check(4, 2, 2);
+    check(3, 4, 1);
 }
 
 #[test]
