@@ -81,6 +81,13 @@ impl Roster {
         (0..self.me.size.unwrap_or(0)).filter(vacant).collect()
     }
 
+    /// Lets this worker join the group that it was made to avoid.
+    pub fn stop_avoiding(&mut self) {
+        if let Standing::Joining(avoid) = &mut self.standing {
+            *avoid = None;
+        }
+    }
+
     /// Admits nobody from now on.
     pub fn close(&mut self) {
         self.closed = true;

@@ -1,0 +1,44 @@
+//! What an agent needs from the language that it serves.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use farcall_proto::WorkerId;
+use farcall_proto::envelope::{Fault, FaultKind};
+
+use crate::{Graph, Pass, Request};
+
+/// Something of the host's that the agent keeps: a reference's value, say.
+pub type Value = Arc<dyn Any + Send + Sync>;
+
+/// The runtime that runs a worker's functions.
+pub trait Host: Send + Sync + 'static {
+    /// Runs a request, on one of the agent's threads and within [`enter`](Self::enter).
+    fn serve(&self, request: Request);
+
+    /// Runs `work`, which calls the host or drops its values. Python takes its lock here.
+    fn enter(&self, work: &mut dyn FnMut()) {
+        work();
+    }
+
+    /// Called on each of the agent's threads as it ends.
+    fn retire_thread(&self) {}
+
+    /// Whether the calling thread's waits can be interrupted, and so should ask often.
+    fn is_interruptible(&self) -> bool {
+        false
+    }
+
+    /// Whether the calling thread should stop waiting.
+    fn interrupted(&self) -> bool {
+        false
+    }
+
+    /// Says that a call which has started is no longer wanted. Runs within `enter`.
+    fn cancel(&self, _caller: WorkerId, _call: u64) {}
+
+    /// This worker's share of a backward pass that another leads.
+    fn graph(&self, _pass: &Arc<Pass>) -> Result<Arc<dyn Graph>, Fault> {
+        Err(Fault::new(FaultKind::Agent, "this worker has no autograd engine"))
+    }
+}

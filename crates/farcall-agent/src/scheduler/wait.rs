@@ -1,0 +1,282 @@
+//! How a thread waits inside farcall: it polls the links itself, then dozes on them, then parks.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use farcall_link::Poller;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::Class;
+use super::threads::{PLACE, Place};
+use crate::{Agent, Error};
+
+/// Waiters that may poll at once. The others park, and these wake them.
+const MOST_POLLING: usize = 2;
+/// How long a waiter sleeps on the links itself. After this, a second wake-up adds little to its
+/// wait, while each request that it reads would have to be handed to the pool.
+const DOZE: Duration = Duration::from_millis(5);
+/// How often a sleeping thread asks its host about Ctrl-C.
+const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
+
+/// Tells waiting threads that their condition may have changed.
+#[derive(Default)]
+pub struct Notify {
+    epoch: AtomicU32,
+    /// With the poller, for a thread that dozes on it.
+    sleepers: Mutex<SmallVec<[(Thread, Option<Arc<Poller>>); 1]>>,
+}
+
+impl Notify {
+    /// Wakes every thread that waits on this. Call it after changing what they wait for.
+    pub fn notify(&self) {
+        let mut sleepers = self.sleepers.lock();
+        // Pairs with the acquire loads in `Waiter::until`.
+        self.epoch.fetch_add(1, Release);
+        for (thread, poller) in sleepers.drain(..) {
+            poller.map_or_else(|| thread.unpark(), |poller| poller.nudge());
+        }
+    }
+
+    fn sleep(&self, seen: u32, poller: Option<&Arc<Poller>>, limit: Duration) {
+        let me = thread::current();
+        let (id, mut sleepers) = (me.id(), self.sleepers.lock());
+        if self.epoch.load(Relaxed) == seen {
+            sleepers.push((me, poller.cloned()));
+            drop(sleepers);
+            poller.map_or_else(|| thread::park_timeout(limit), |poller| poller.doze(limit));
+            self.sleepers.lock().retain(|(thread, _)| thread.id() != id);
+        }
+    }
+}
+
+/// Paces a polling loop, and ends it once nothing has moved for a while.
+pub(crate) struct Spin<'a> {
+    agent: &'a Agent,
+    quiet_since: Option<Instant>,
+}
+
+impl<'a> Spin<'a> {
+    /// Sleeping at once costs a call about 85 µs, and waking a sleeping peer can take as long as this.
+    pub const LIMIT: Duration = Duration::from_micros(200);
+    /// A yield this long went to a thread that computes. Sleepers preempt such a thread and
+    /// yielders do not, so spinning stops for a while.
+    const LOST_SLICE: Duration = Duration::from_millis(1);
+    const RESPITE: Duration = Duration::from_millis(20);
+
+    pub fn new(agent: &'a Agent) -> Self {
+        Self { agent, quiet_since: None }
+    }
+
+    /// Yields, so that a peer on the same core can run, and says whether to poll again.
+    pub fn go_on(&mut self, moved: bool) -> bool {
+        if moved {
+            self.quiet_since = None;
+            return true;
+        }
+        let (now, crowded_until) = (Instant::now(), &self.agent.scheduler.crowded_until);
+        let age = now - self.agent.began;
+        if now - *self.quiet_since.get_or_insert(now) >= Self::LIMIT
+            || (age.as_nanos() as u64) < crowded_until.load(Relaxed)
+        {
+            return false;
+        }
+        thread::yield_now();
+        let away = now.elapsed();
+        if away >= Self::LOST_SLICE {
+            crowded_until.store((age + away + Self::RESPITE).as_nanos() as u64, Relaxed);
+        }
+        true
+    }
+}
+
+/// Why a wait ended early.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stop {
+    Deadline,
+    Interrupted,
+    Stopped,
+}
+
+impl Stop {
+    pub fn into_error(self, timeout: impl FnOnce() -> Error) -> Error {
+        match self {
+            Self::Deadline => timeout(),
+            Self::Interrupted => Error::Interrupted,
+            Self::Stopped => Error::Stopped,
+        }
+    }
+}
+
+/// A thread that is about to wait. While this lives, it attends to the links.
+pub(crate) struct Waiter<'a> {
+    agent: &'a Agent,
+    polling: bool,
+    given_up: Option<Place>,
+}
+
+impl Agent {
+    /// Starts attending to the links. Made before a request is sent, it spares the reply a doorbell.
+    /// With `give_up_place`, another job may run in this thread's stead.
+    pub(crate) fn waiter(&self, give_up_place: bool) -> Waiter<'_> {
+        let given_up = PLACE.get().filter(|place| give_up_place && place.is_of(&self.scheduler));
+        if given_up.is_some() {
+            PLACE.set(None);
+        }
+        let polling = self.update(|state| {
+            if let Some(place) = given_up {
+                state.taken[place.class as usize] -= 1;
+                state.parked += 1;
+                state.newest.take_if(|(newest, _)| *newest == place.thread);
+            }
+            let polling = state.waiters < MOST_POLLING;
+            (state.waiters, state.load) = (state.waiters + usize::from(polling), state.load + 1);
+            polling
+        });
+        Waiter { agent: self, polling, given_up }
+    }
+
+    /// Waits until `ready` gives a value. It is asked at first, and after each `notify`.
+    /// `what` names the thing awaited, for the error when `deadline` passes.
+    pub fn wait<T>(
+        &self,
+        notify: &Notify,
+        deadline: Option<Instant>,
+        what: &str,
+        mut ready: impl FnMut() -> Option<T>,
+    ) -> Result<T, Error> {
+        if let Some(value) = ready() {
+            return Ok(value);
+        }
+        self.check_running()?;
+        let outcome = self.waiter(true).until(notify, deadline, ready);
+        outcome.map_err(|stop| stop.into_error(|| Error::Timeout(what.to_owned())))
+    }
+
+    /// Waits for `notify` or for `pause` to pass, without spinning: for loops that also watch
+    /// something that notifies nobody. `step` runs after the notifications that it covers are noted.
+    pub(crate) fn repeat<T>(
+        &self,
+        deadline: Option<Instant>,
+        mut step: impl FnMut() -> std::ops::ControlFlow<T, Duration>,
+    ) -> Result<T, Stop> {
+        let waiter = self.waiter(false).parked();
+        loop {
+            let seen = self.changed.epoch.load(Acquire);
+            let pause = match step() {
+                std::ops::ControlFlow::Break(value) => return Ok(value),
+                std::ops::ControlFlow::Continue(pause) => pause,
+            };
+            self.changed.sleep(seen, None, waiter.allowance(deadline, true)?.min(pause));
+        }
+    }
+}
+
+impl Waiter<'_> {
+    /// Leaves the links to others.
+    pub fn parked(mut self) -> Self {
+        self.stop_polling();
+        self
+    }
+
+    fn stop_polling(&mut self) {
+        if std::mem::take(&mut self.polling) {
+            self.agent.update(|state| (state.waiters, state.rearm) = (state.waiters - 1, true));
+        }
+    }
+
+    /// How long the thread may sleep before it must think again.
+    fn allowance(&self, deadline: Option<Instant>, ask_host: bool) -> Result<Duration, Stop> {
+        let host = &self.agent.host;
+        if self.agent.is_stopped() {
+            return Err(Stop::Stopped);
+        }
+        let interruptible = host.is_interruptible();
+        if interruptible && ask_host && host.interrupted() {
+            return Err(Stop::Interrupted);
+        }
+        let most = if interruptible { INTERRUPT_CHECK } else { 10 * INTERRUPT_CHECK };
+        deadline.map_or(Ok(most), |end| Ok(end.checked_duration_since(Instant::now()).ok_or(Stop::Deadline)?.min(most)))
+    }
+
+    pub fn until<T>(
+        &mut self,
+        notify: &Notify,
+        deadline: Option<Instant>,
+        mut ready: impl FnMut() -> Option<T>,
+    ) -> Result<T, Stop> {
+        let agent = self.agent;
+        let (began, mut woke) = (Instant::now(), false);
+        let (mut asked_host, mut last_bulk) = (began, began);
+        loop {
+            let seen = notify.epoch.load(Acquire);
+            if let Some(value) = ready() {
+                return Ok(value);
+            }
+            let (mut spin, mut polls, mut moved) = (Spin::new(agent), 0, 0);
+            let quiet = !self.polling
+                || loop {
+                    let step = agent.poll_links(std::mem::take(&mut woke));
+                    (polls, moved) = (polls + 1, moved + step);
+                    if notify.epoch.load(Acquire) != seen || (polls >= 64 && moved > 0) {
+                        break false;
+                    } else if !spin.go_on(step > 0) {
+                        break true;
+                    }
+                };
+            if notify.epoch.load(Acquire) != seen
+                && let Some(value) = ready()
+            {
+                return Ok(value);
+            }
+            let now = Instant::now();
+            let ask_host = now - asked_host >= INTERRUPT_CHECK / 2;
+            let allowance = self.allowance(deadline, ask_host)?;
+            asked_host = if ask_host { now } else { asked_host };
+            last_bulk = if moved >= 64 << 10 { now } else { last_bulk };
+            // Other threads' traffic must not keep a long waiter polling, but a transfer may.
+            match DOZE.checked_sub(now - last_bulk) {
+                Some(_) if !quiet => {}
+                Some(left) if self.polling && self.doze(notify, seen, left.min(allowance)) => woke = true,
+                _ => {
+                    self.stop_polling();
+                    notify.sleep(seen, None, allowance);
+                }
+            }
+        }
+    }
+
+    /// Sleeps on the links, unless another thread does. Returns whether this one did.
+    fn doze(&self, notify: &Notify, seen: u32, limit: Duration) -> bool {
+        let first = self.agent.update(|state| {
+            let first = !state.dozer && state.waiters == 1;
+            if first {
+                (state.dozer, state.waiters, state.rearm) = (true, 0, true);
+            }
+            first
+        });
+        if first {
+            notify.sleep(seen, Some(&self.agent.scheduler.poller), limit);
+            self.agent.update(|state| (state.dozer, state.waiters) = (false, state.waiters + 1));
+        }
+        first
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.agent.update(|state| {
+            (state.waiters, state.rearm) = (state.waiters - usize::from(self.polling), true);
+            // It resumes even if every place is taken, since it may hold a lock that the others want.
+            if let Some(place) = self.given_up {
+                state.taken[place.class as usize] += 1;
+                state.parked -= 1;
+                state.user_progress += u64::from(place.class == Class::User);
+                PLACE.set(self.given_up);
+            }
+        });
+    }
+}

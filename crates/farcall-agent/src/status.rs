@@ -1,0 +1,162 @@
+//! What a worker is doing. It is answered without the host, so also while Python is stuck.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fmt, io, thread};
+
+use compact_str::CompactString;
+use farcall_link::transport::{Blocking, shm};
+use farcall_proto::WorkerId;
+use farcall_proto::card::Card;
+use farcall_proto::handshake::Purpose;
+use farcall_proto::refs::Counts;
+use serde::{Deserialize, Serialize};
+
+use crate::group::Directory;
+use crate::net::{DialError, Dialer, read_step};
+use crate::{Agent, Error, Settings, Store};
+
+/// Calls listed of each kind.
+const MOST_LISTED: usize = 1000;
+/// Bytes in one worker's answer.
+const MOST_BYTES: u64 = 16 << 20;
+/// Workers asked at once.
+const AT_ONCE: usize = 32;
+
+/// A call in flight.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Activity<Age = Duration, Peer = WorkerId> {
+    /// The function's name.
+    pub function: CompactString,
+    /// The caller of a call that is served here, or the callee of one that was made here.
+    pub peer: Peer,
+    /// How long ago it arrived or was made.
+    pub age: Age,
+}
+
+impl fmt::Display for Activity<Duration, String> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} from {} for {:.1?}", self.function, self.peer, self.age)
+    }
+}
+
+/// How a worker is joined to one peer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LinkStatus {
+    /// The peer's name.
+    pub peer: String,
+    /// The transport in use, or `None` if there is no link.
+    pub transport: Option<String>,
+    /// The channels that both have, best first.
+    pub channels: Vec<String>,
+    /// Bytes that wait to be sent.
+    pub backlog: u64,
+}
+
+/// One worker's account of itself. Each list of calls holds at most 1,000, oldest first.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// Its open links.
+    pub links: Vec<LinkStatus>,
+    /// The calls that it runs.
+    pub running: Vec<Activity<Duration, String>>,
+    /// The calls that wait to run there.
+    pub queued: Vec<Activity<Duration, String>>,
+    /// The calls that it has made and that have not ended.
+    pub outgoing: Vec<Activity<Duration, String>>,
+    /// Its references.
+    pub refs: Counts,
+    /// Its autograd contexts.
+    pub contexts: usize,
+    /// Its shares in backward passes.
+    pub passes: usize,
+    /// Bytes of receive memory that it keeps for reuse.
+    pub pooled: usize,
+}
+
+impl Agent {
+    /// How this worker is joined to another.
+    pub fn link_status(&self, id: WorkerId) -> LinkStatus {
+        let peer = self.peer(id);
+        let transport = peer.connection.lock().links.first().map(|link| link.transport.clone());
+        let channels = self.channels_with(&peer).iter().map(|channel| channel.name().to_owned()).collect();
+        LinkStatus { peer: peer.name(), transport, channels, backlog: peer.outbox.backlog() }
+    }
+
+    /// What this worker is doing.
+    pub fn status(&self) -> Status {
+        let describe = |mut calls: Vec<Activity<Instant>>| {
+            calls.sort_by_key(|call| call.age);
+            let shorten = |function: &str| function.chars().take(200).collect();
+            let named = |call: Activity<Instant>| Activity {
+                function: shorten(&call.function),
+                peer: self.peer(call.peer).name(),
+                age: call.age.elapsed(),
+            };
+            calls.into_iter().map(named).collect()
+        };
+        let [running, queued] = self.scheduler.requests(MOST_LISTED).map(describe);
+        Status {
+            links: self
+                .members()
+                .iter()
+                .map(|card| self.link_status(card.id))
+                .filter(|link| link.transport.is_some())
+                .collect(),
+            running,
+            queued,
+            outgoing: describe(self.calls.activities(MOST_LISTED)),
+            refs: self.ref_counts(),
+            contexts: self.context_numbers().len(),
+            passes: self.pass_count(),
+            pooled: self.pool.cached(),
+        }
+    }
+}
+
+/// Asks each worker that `store` lists for its status, allowing each `limit`. Gives, by rank, its card
+/// and its answer or the reason that there is none.
+pub fn survey(
+    store: Arc<dyn Store>,
+    settings: &Settings,
+    limit: Duration,
+) -> Result<Vec<(Card, Result<Status, String>)>, Error> {
+    let directory = Directory { store, secret: settings.secret.clone() };
+    let cards = listed(&directory).map_err(|error| Error::Start(format!("cannot read the store: {error}")))?;
+    let (host, transports) = (shm::host_id(), settings.transports()?);
+    let dialer = &Dialer { name: "farcall status", host: &host, secret: &settings.secret, transports: &transports };
+    let ask = |(card, sealed): &(Card, bool)| {
+        let wrong_secret = "it has another secret; set FARCALL_SECRET or FARCALL_SECRET_FILE as for the workers";
+        let dialed = if *sealed {
+            dialer.dial(card, &Purpose::Status, limit, |_| ())
+        } else {
+            return Err(wrong_secret.to_owned());
+        };
+        let (stream, _) = dialed.map_err(|error| match error {
+            DialError::Refused(_) => wrong_secret.to_owned(),
+            other => other.explain(card, &card.name),
+        })?;
+        read_step(&mut Blocking { stream: &*stream, deadline: Instant::now() + limit }, MOST_BYTES)
+            .map_err(|error| error.to_string())
+    };
+    let ask_all = |batch: &[(Card, bool)]| {
+        thread::scope(|scope| {
+            let asked: Vec<_> = batch.iter().map(|entry| (entry.0.clone(), scope.spawn(move || ask(entry)))).collect();
+            asked
+                .into_iter()
+                .map(|(card, answer)| (card, answer.join().expect("asking does not panic")))
+                .collect::<Vec<_>>()
+        })
+    };
+    Ok(cards.chunks(AT_ONCE).flat_map(ask_all).collect())
+}
+
+fn listed(directory: &Directory) -> io::Result<Vec<(Card, bool)>> {
+    let read = |rank| directory.read(&Directory::rank_key(rank)).map(|entry| entry.card);
+    let size = read(0)?.and_then(|(card, _)| card.size);
+    let ranks =
+        size.map_or_else(|| directory.ranks(), |size| Ok((0..size.min(farcall_proto::limits::RANKS)).collect()))?;
+    let cards: BTreeMap<u32, _> = ranks.into_iter().map(|rank| Ok((rank, read(rank)?))).collect::<io::Result<_>>()?;
+    Ok(cards.into_values().flatten().collect())
+}
