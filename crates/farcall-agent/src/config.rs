@@ -1,12 +1,14 @@
 //! What an agent is started with.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::Path;
 use std::time::Duration;
 use std::{env, fs};
 
 use farcall_link::Registry;
 use farcall_link::channel::{self, Channel};
-use farcall_link::transport::tcp::{Network, Tcp};
+use farcall_link::transport::tcp::{Network, Tcp, Tls};
 use farcall_link::transport::{self, Transport};
 use farcall_proto::handshake::Secret;
 use farcall_proto::tensor::Device;
@@ -20,6 +22,8 @@ pub struct Settings {
     pub network: Network,
     /// What peers must prove that they know.
     pub secret: Secret,
+    /// The certificates that every TCP link uses, if any.
+    pub tls: Option<Tls>,
     /// How long a peer on another host may be silent or unreachable before it is lost.
     pub peer_timeout: Duration,
     /// How long to wait for the group to form.
@@ -55,6 +59,24 @@ fn secret() -> Result<Secret, Error> {
     }
 }
 
+const TLS: [&str; 3] = ["FARCALL_TLS_CERT", "FARCALL_TLS_KEY", "FARCALL_TLS_CA"];
+
+/// `paths` are the values of [`TLS`].
+fn tls(paths: [Option<OsString>; 3]) -> Result<Option<Tls>, Error> {
+    match paths.map(|path| path.filter(|path| !path.is_empty())) {
+        [None, None, None] => Ok(None),
+        [Some(certificate), Some(key), Some(authority)] => {
+            let loaded = Tls::load(Path::new(&certificate), Path::new(&key), Path::new(&authority));
+            loaded.map(Some).map_err(|error| Error::Start(format!("{error}. Check {}", TLS.join(", "))))
+        }
+        paths => {
+            let unset: Vec<_> =
+                TLS.into_iter().zip(paths).filter_map(|(name, path)| path.is_none().then_some(name)).collect();
+            Err(Error::Start(format!("TLS needs all of {}: set {} too", TLS.join(", "), unset.join(" and "))))
+        }
+    }
+}
+
 impl Settings {
     /// Reads the `FARCALL_*` variables, and `TP_SOCKET_IFNAME`.
     pub fn from_env() -> Result<Self, Error> {
@@ -67,6 +89,7 @@ impl Settings {
                 advertise: variable("FARCALL_ADVERTISE"),
             },
             secret: secret()?,
+            tls: tls(TLS.map(env::var_os))?,
             peer_timeout: seconds("FARCALL_PEER_TIMEOUT", 30.0)?,
             start_timeout: seconds("FARCALL_START_TIMEOUT", 1800.0)?,
             queue_limit: number("FARCALL_QUEUE_LIMIT", (4u64 << 30) as f64)? as u64,
@@ -75,7 +98,7 @@ impl Settings {
 
     /// The built-in transports, set up by these settings.
     pub fn transports(&self) -> Result<Registry<dyn Transport>, Error> {
-        Ok(transport::registry(Tcp::new(self.network.clone())))
+        Ok(transport::registry(Tcp::new(self.network.clone()).with_tls(self.tls.clone())))
     }
 }
 
@@ -119,5 +142,27 @@ impl Config {
             device_maps: BTreeMap::new(),
             settings,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn given(paths: [&str; 3]) -> Result<Option<Tls>, String> {
+        tls(paths.map(|path| Some(path.into()))).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn tls_takes_all_three_variables_or_none() {
+        assert!(tls([None, None, None]).unwrap().is_none() && given(["", "", ""]).unwrap().is_none());
+        assert!(given(["a", "", ""]).unwrap_err().contains("set FARCALL_TLS_KEY and FARCALL_TLS_CA too"));
+        assert!(given(["", "b", "c"]).unwrap_err().contains("set FARCALL_TLS_CERT too"));
+    }
+
+    #[test]
+    fn a_missing_tls_file_is_named() {
+        let error = given(["missing/worker.pem", "missing/worker.key", "missing/ca.pem"]).unwrap_err();
+        assert!(error.contains("missing/worker.pem") && error.contains("FARCALL_TLS_CERT"), "{error}");
     }
 }

@@ -1,15 +1,21 @@
 //! Keeps a forked child from holding its parent's connections open, which would hide the parent's death.
 
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::Once;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::{io, thread};
 
 /// One bit for each descriptor below Linux's default `fs.nr_open`. The fork handler can take no lock.
 static PRIVATE: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
 static GENERATION: AtomicU32 = AtomicU32::new(0);
+/// How many threads are between opening or closing a descriptor and changing its bit, or `FORKING`.
+static GATE: AtomicU32 = AtomicU32::new(0);
+const FORKING: u32 = u32::MAX;
 
 /// Changes in a forked child, and only there. Objects of another generation must not be used.
 pub fn generation() -> u32 {
@@ -20,35 +26,69 @@ pub fn generation() -> u32 {
 pub fn watch() -> u32 {
     static HANDLER: Once = Once::new();
     HANDLER.call_once(|| {
-        // SAFETY: `in_child` makes only async-signal-safe calls.
-        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        // SAFETY: the handlers make only async-signal-safe calls.
+        unsafe { libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(in_child)) };
     });
     generation()
 }
 
+/// Holds off forks while it lives, so that a child's bits agree with its descriptors.
+struct NoFork;
+
+impl NoFork {
+    fn new() -> Self {
+        watch();
+        while GATE.fetch_update(Acquire, Relaxed, |count| (count != FORKING).then(|| count + 1)).is_err() {
+            thread::yield_now();
+        }
+        Self
+    }
+}
+
+impl Drop for NoFork {
+    fn drop(&mut self) {
+        // Pairs with the acquire in `close_gate`.
+        GATE.fetch_sub(1, Release);
+    }
+}
+
+extern "C" fn close_gate() {
+    while GATE.compare_exchange(0, FORKING, Acquire, Relaxed).is_err() {
+        thread::yield_now();
+    }
+}
+
+extern "C" fn open_gate() {
+    GATE.store(0, Release);
+}
+
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Relaxed);
-    // SAFETY: each marked descriptor is owned by a `Private`. It is replaced rather than closed, so
-    // that its owner still has a descriptor of its own to close.
-    unsafe {
-        let inert = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR);
-        for (index, word) in PRIVATE.iter().enumerate().take(WORDS_USED.load(Relaxed)) {
-            let bits = word.swap(0, Relaxed);
-            for fd in (0..64).filter(|bit| bits >> bit & 1 == 1).map(|bit| 64 * index as i32 + bit) {
-                libc::dup2(inert, fd);
-                libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
+    for (index, word) in PRIVATE.iter().enumerate().take(WORDS_USED.load(Relaxed)) {
+        let bits = word.swap(0, Relaxed);
+        for fd in (0..64).filter(|bit| bits >> bit & 1 == 1).map(|bit| 64 * index as i32 + bit) {
+            // SAFETY: the child has one thread, and `fd` is owned by a `Private`. It is replaced, so that
+            // its owner still has a descriptor to close. Closing comes first, since the table may be full.
+            unsafe {
+                libc::close(fd);
+                let inert = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);
+                if inert != fd {
+                    libc::dup2(inert, fd);
+                    libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
+                    libc::close(inert);
+                }
             }
         }
-        libc::close(inert);
     }
+    open_gate();
 }
 
 /// A descriptor that a forked child does not keep.
 #[derive(Debug)]
-pub struct Private<T: AsFd>(T);
+pub struct Private<T: AsFd>(ManuallyDrop<T>);
 
 impl<T: AsFd> Private<T> {
-    /// Marks `owner`'s descriptor.
+    /// Marks `owner`'s descriptor. A child that was forked since it was opened has kept it.
     pub fn new(owner: T) -> Self {
         watch();
         let fd = owner.as_fd().as_raw_fd() as usize;
@@ -56,16 +96,31 @@ impl<T: AsFd> Private<T> {
             WORDS_USED.fetch_max(fd / 64 + 1, Relaxed);
             word.fetch_or(1 << (fd % 64), Relaxed);
         }
-        Self(owner)
+        Self(ManuallyDrop::new(owner))
     }
+
+    /// Opens and marks a descriptor with no fork in between. `open` must not wait.
+    pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
+        let _no_fork = NoFork::new();
+        open().map(Self::new)
+    }
+}
+
+/// A connected pair of Unix sockets that no child keeps.
+pub(crate) fn socket_pair() -> io::Result<(Private<UnixStream>, Private<UnixStream>)> {
+    let _no_fork = NoFork::new();
+    UnixStream::pair().map(|(one, other)| (Private::new(one), Private::new(other)))
 }
 
 impl<T: AsFd> Drop for Private<T> {
     fn drop(&mut self) {
+        let _no_fork = NoFork::new();
         let fd = self.0.as_fd().as_raw_fd() as usize;
         if let Some(word) = PRIVATE.get(fd / 64) {
             word.fetch_and(!(1 << (fd % 64)), Relaxed);
         }
+        // SAFETY: the owner is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.0) }
     }
 }
 

@@ -254,7 +254,10 @@ impl Outbox {
         let size = head.len() as u64 + parts.as_ref().iter().map(Part::size).sum::<u64>();
         let append = |bytes: &mut Vec<u8>| {
             for part in parts.as_ref() {
-                let _ = part.visit(0, |run| ControlFlow::Continue(bytes.extend_from_slice(run)));
+                let _ = part.visit(0, |run| {
+                    bytes.extend_from_slice(run);
+                    ControlFlow::Continue(())
+                });
             }
         };
         let queued = |rest, scattered| Queued { lane, cost, rest, open: false, scattered, accounted: size + OVERHEAD };
@@ -270,7 +273,9 @@ impl Outbox {
             let id = state.enqueue(queued(rest, scattered));
             return Some(Ticket { outbox: self, pool, id, parts: PhantomData });
         }
+        // While others wait for a turn so does this, or a flood of small messages would starve them.
         if state.frame.is_none()
+            && state.turns.is_empty()
             && state.staged.len() < 2 * BATCH
             && !state.lanes.contains_key(&lane)
             && state.admit(cost)

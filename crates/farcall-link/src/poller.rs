@@ -32,8 +32,8 @@ pub enum Wakening {
 pub struct Poller {
     streams: Private<OwnedFd>,
     bell: Private<OwnedFd>,
-    summons: OwnedFd,
-    nudges: OwnedFd,
+    summons: Private<OwnedFd>,
+    nudges: Private<OwnedFd>,
 }
 
 pub(crate) fn timespec(duration: Duration) -> Timespec {
@@ -44,7 +44,7 @@ impl Poller {
     /// A poller with no streams, whose bell is not armed.
     pub fn new() -> io::Result<Self> {
         let epoll = || epoll::create(CreateFlags::CLOEXEC).map(Private::new);
-        let counter = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let counter = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map(Private::new);
         let poller = Self { streams: epoll()?, bell: epoll()?, summons: counter()?, nudges: counter()? };
         epoll::add(&poller.bell, &poller.streams, STREAMS, EventFlags::ONESHOT)?;
         epoll::add(&poller.bell, &poller.summons, SUMMONS, EventFlags::IN | EventFlags::ET)?;

@@ -83,8 +83,9 @@ impl<T: Plugin + ?Sized> Registry<T> {
                 (Some(entry), _) => Some(entry),
                 (None, Some((_, meant))) => meant.and_then(|meant| self.get(meant)),
                 (None, None) => {
-                    let known =
-                        self.iter().map(|entry| entry.name()).chain(self.aliases.iter().map(|(alias, _)| *alias));
+                    let aliases =
+                        self.aliases.iter().map(|(alias, _)| *alias).filter(|alias| self.get(alias).is_none());
+                    let known = self.iter().map(|entry| entry.name()).chain(aliases);
                     return Err(RegistryError::Unknown(name.to_owned(), known.collect::<Vec<_>>().join(", ")));
                 }
             };

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use blocking::{Blocking, wait_readable};
+use rustix::net::{SendAncillaryBuffer, SendFlags};
 
 use crate::{Plugin, Registry};
 
@@ -62,7 +63,13 @@ pub trait Stream: Send + Sync {
         Ok(())
     }
 
-    /// Whether `read` would succeed although `fd` is not readable.
+    /// Whether the stream is still being set up with the peer, so that `write` waits for input rather
+    /// than for room. Reading and writing both advance that, and [`Blocking`] knows how to wait for it.
+    fn is_opening(&self) -> bool {
+        false
+    }
+
+    /// Whether `read` has something to work on although `fd` is not readable.
     fn has_input(&self) -> bool {
         false
     }
@@ -85,6 +92,17 @@ pub trait Stream: Send + Sync {
     /// Called when `fd` has been found readable, before `read`.
     fn signalled(&self) {}
 }
+
+/// Writes to a socket. A peer that has gone gives an error, whatever the program has done to SIGPIPE.
+fn send(socket: BorrowedFd<'_>, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    Ok(match slices {
+        [only] => rustix::net::send(socket, only, SendFlags::NOSIGNAL),
+        _ => rustix::net::sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL),
+    }?)
+}
+
+/// The least that is waited for a connection, since a socket takes a timeout of zero to mean none.
+const LEAST_WAIT: Duration = Duration::from_millis(1);
 
 /// A registry of `shm` and `tcp` that also knows TensorPipe's names.
 pub fn registry(tcp: tcp::Tcp) -> Registry<dyn Transport> {

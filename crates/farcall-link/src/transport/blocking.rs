@@ -37,12 +37,21 @@ impl Blocking<'_> {
                 done => return done,
             }
             let left = self.deadline.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
-            let for_room = writing && !self.stream.in_memory();
-            if for_room || !self.stream.arm(writing) {
-                let events = if for_room { PollFlags::OUT } else { PollFlags::IN };
-                wait(&mut [PollFd::from_borrowed_fd(self.stream.fd(), events)], left)?;
-                self.stream.signalled();
+            let mut events = PollFlags::IN;
+            if self.stream.in_memory() {
+                if self.stream.arm(writing) {
+                    continue;
+                }
+            } else if writing && !self.stream.is_opening() {
+                events = PollFlags::OUT;
+            } else if !writing && self.stream.arm(false) {
+                continue;
+            } else if self.stream.flush().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+                // The peer may say nothing until it has what the stream holds back.
+                events |= PollFlags::OUT;
             }
+            wait(&mut [PollFd::from_borrowed_fd(self.stream.fd(), events)], left)?;
+            self.stream.signalled();
         }
     }
 }

@@ -3,22 +3,22 @@
 //! Each is one end of a socket pair. The agent uses that end like any other stream, so credit, turns
 //! and timeouts work unchanged, and the backend holds the other.
 
-use std::io::{self, IoSlice, Read, Write};
+use std::io::{self, IoSlice, Read};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use super::Stream;
-use crate::fork::Private;
+use super::{Stream, send};
+use crate::fork::{self, Private};
 
 struct Relay(Private<UnixStream>);
 
 /// The agent's end of a relay, and the backend's, which blocks.
 pub fn pair() -> io::Result<(Arc<dyn Stream>, Private<UnixStream>)> {
-    let (near, far) = UnixStream::pair()?;
+    let (near, far) = fork::socket_pair()?;
     near.set_nonblocking(true)?;
-    Ok((Arc::new(Relay(Private::new(near))), Private::new(far)))
+    Ok((Arc::new(Relay(near)), far))
 }
 
 impl Stream for Relay {
@@ -27,7 +27,7 @@ impl Stream for Relay {
     }
 
     fn write(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        (&*self.0).write_vectored(slices)
+        send(self.fd(), slices)
     }
 
     fn fd(&self) -> BorrowedFd<'_> {

@@ -6,6 +6,8 @@
 
 mod ring;
 mod segment;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -17,13 +19,13 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer};
-use rustix::net::{SendAncillaryMessage, SendFlags};
+use rustix::net::{AddressFamily, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::{Listener, Stream, Transport};
+use super::{LEAST_WAIT, Listener, Stream, Transport};
 use crate::Plugin;
 use crate::fork::Private;
 use ring::{Consumer, Producer};
@@ -68,27 +70,34 @@ fn check_user(socket: &UnixStream) -> io::Result<()> {
 impl Transport for Shm {
     fn listen(&self) -> io::Result<Box<dyn Listener>> {
         let name = format!("farcall-{:x}", u128::from_le_bytes(crate::random()));
-        let socket = Private::new(UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?);
+        let socket = Private::open(|| UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?))?;
         socket.set_nonblocking(true)?;
         Ok(Box::new(ShmListener { socket, name }))
     }
 
     fn connect(&self, address: &str, _same_host: bool, limit: Duration) -> io::Result<Arc<dyn Stream>> {
-        let socket = Private::new(UnixStream::connect_addr(&SocketAddr::from_abstract_name(address)?)?);
+        let (start, address) = (Instant::now(), SocketAddrUnix::new_abstract_name(address.as_bytes())?);
+        let open = || net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None);
+        let socket = Private::open(|| Ok(UnixStream::from(open()?)))?;
+        // Connecting waits while the listener's queue is full, which that of a stopped process becomes.
+        socket.set_write_timeout(Some(limit.max(LEAST_WAIT)))?;
+        net::connect(&socket, &address).map_err(unanswered)?;
         check_user(&socket)?;
-        socket.set_read_timeout(Some(limit))?;
+        socket.set_read_timeout(Some(limit.saturating_sub(start.elapsed()).max(LEAST_WAIT)))?;
         let segment = Segment::open(receive_memory(&socket)?)?;
         Ok(ShmStream::start(socket, segment, 0))
     }
 }
 
+fn unanswered(error: Errno) -> io::Error {
+    if matches!(error, Errno::AGAIN | Errno::INTR) { ErrorKind::TimedOut.into() } else { error.into() }
+}
+
 fn receive_memory(socket: &UnixStream) -> io::Result<OwnedFd> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    match net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC) {
-        Err(Errno::AGAIN | Errno::INTR) => return Err(ErrorKind::TimedOut.into()),
-        other => other?,
-    };
+    net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)
+        .map_err(unanswered)?;
     let memory = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
         _ => None,
@@ -115,7 +124,7 @@ impl Listener for ShmListener {
     }
 
     fn accept(&self) -> io::Result<Arc<dyn Stream>> {
-        let socket = Private::new(self.socket.accept()?.0);
+        let socket = Private::open(|| Ok(self.socket.accept()?.0))?;
         check_user(&socket)?;
         let memory = Segment::create()?;
         let (fds, mut space) = ([memory.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);

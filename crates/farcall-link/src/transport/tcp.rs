@@ -1,6 +1,7 @@
 //! The transport between hosts.
 
 mod address;
+mod tls;
 
 use std::io::{self, ErrorKind, IoSlice, Read};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -9,28 +10,49 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::net::{SendAncillaryBuffer, SendFlags};
+use socket2::{Domain, SockRef, Socket, Type};
 
-use super::{Listener, Stream, Transport};
+use super::{LEAST_WAIT, Listener, Stream, Transport, send};
 use crate::Plugin;
 use crate::fork::Private;
 pub use address::{Network, is_loopback_name};
+pub use tls::Tls;
 
 /// Small reads are served from a buffer of this size, so that one system call brings many messages.
 const READ_AHEAD: usize = 64 << 10;
 /// A read this large goes straight to its target.
 const DIRECT: usize = 16 << 10;
+/// Ends the published address of a worker that has TLS. It only explains a mismatch, and decides nothing.
+const TLS_MARK: &str = " tls";
 
 /// The TCP transport.
 #[derive(Clone, Debug)]
 pub struct Tcp {
     network: Network,
+    tls: Option<Tls>,
 }
 
 impl Tcp {
     /// A transport that listens and advertises as `network` says.
     pub fn new(network: Network) -> Self {
-        Self { network }
+        Self { network, tls: None }
+    }
+
+    /// With `Some`, every stream that it makes or accepts uses TLS.
+    pub fn with_tls(self, tls: Option<Tls>) -> Self {
+        Self { tls, ..self }
+    }
+
+    /// `address` without its mark, if that agrees with this worker's setting.
+    fn unmarked<'a>(&self, address: &'a str) -> io::Result<&'a str> {
+        let mismatch = match (address.strip_suffix(TLS_MARK), &self.tls) {
+            (Some(address), Some(_)) => return Ok(address),
+            (None, None) => return Ok(address),
+            (Some(_), None) => "the peer uses TLS and this worker does not",
+            (None, Some(_)) => "this worker uses TLS and the peer does not",
+        };
+        let remedy = "set FARCALL_TLS_CERT, FARCALL_TLS_KEY and FARCALL_TLS_CA on every worker or on none";
+        Err(io::Error::new(ErrorKind::PermissionDenied, format!("{mismatch}; {remedy}")))
     }
 }
 
@@ -46,27 +68,42 @@ impl Plugin for Tcp {
 
 impl Transport for Tcp {
     fn listen(&self) -> io::Result<Box<dyn Listener>> {
-        let (socket, address) = self.network.bind()?;
+        let (socket, mut address) = self.network.bind()?;
         socket.set_nonblocking(true)?;
-        Ok(Box::new(Port { bound: socket.local_addr()?, socket: Private::new(socket), address }))
+        address.extend(self.tls.as_ref().map(|_| TLS_MARK));
+        Ok(Box::new(Port { bound: socket.local_addr()?, socket, address, tls: self.tls.clone() }))
     }
 
     fn connect(&self, address: &str, same_host: bool, limit: Duration) -> io::Result<Arc<dyn Stream>> {
-        let mut failure = io::Error::new(ErrorKind::InvalidInput, format!("{address} resolves to nothing"));
-        for candidate in self.network.resolve(address, same_host)? {
-            match TcpStream::connect_timeout(&candidate, limit) {
-                Ok(socket) => return Connection::start(socket),
-                Err(error) => failure = io::Error::new(error.kind(), format!("{candidate}: {error}")),
+        let candidates = self.network.resolve(self.unmarked(address)?, same_host)?;
+        let mut failures = Vec::new();
+        for &candidate in &candidates {
+            match dial(candidate, limit / candidates.len() as u32) {
+                Ok(stream) => return self.tls.as_ref().map_or(Ok(stream.clone()), |tls| tls.dial(stream)),
+                Err(error) => failures.push(io::Error::new(error.kind(), format!("{candidate}: {error}"))),
             }
         }
-        Err(failure)
+        // One address that is silent may hide the peer, whatever the others say.
+        let telling = failures.into_iter().max_by_key(|error| match error.kind() {
+            ErrorKind::TimedOut => 2,
+            ErrorKind::ConnectionRefused => 1,
+            _ => 0,
+        });
+        Err(telling.unwrap_or_else(|| io::Error::other(format!("{address} resolves to nothing"))))
     }
+}
+
+fn dial(address: SocketAddr, limit: Duration) -> io::Result<Arc<dyn Stream>> {
+    let socket = Private::open(|| Socket::new(Domain::for_address(address), Type::STREAM, None).map(TcpStream::from))?;
+    SockRef::from(&socket).connect_timeout(&address.into(), limit.max(LEAST_WAIT))?;
+    Connection::start(socket)
 }
 
 struct Port {
     socket: Private<TcpListener>,
     bound: SocketAddr,
     address: String,
+    tls: Option<Tls>,
 }
 
 impl Listener for Port {
@@ -75,7 +112,7 @@ impl Listener for Port {
     }
 
     fn is_exposed(&self) -> bool {
-        !self.bound.ip().is_loopback()
+        !self.bound.ip().to_canonical().is_loopback()
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
@@ -83,7 +120,8 @@ impl Listener for Port {
     }
 
     fn accept(&self) -> io::Result<Arc<dyn Stream>> {
-        Connection::start(self.socket.accept()?.0)
+        let stream = Connection::start(Private::open(|| Ok(self.socket.accept()?.0))?)?;
+        self.tls.as_ref().map_or(Ok(stream.clone()), |tls| tls.answer(stream))
     }
 }
 
@@ -103,8 +141,7 @@ struct Input {
 }
 
 impl Connection {
-    fn start(socket: TcpStream) -> io::Result<Arc<dyn Stream>> {
-        let socket = Private::new(socket);
+    fn start(socket: Private<TcpStream>) -> io::Result<Arc<dyn Stream>> {
         socket.set_nodelay(true)?;
         socket.set_nonblocking(true)?;
         let input = Input { buffer: vec![0; READ_AHEAD].into(), start: 0, end: 0, drained: false, in_bulk: false };
@@ -134,10 +171,7 @@ impl Stream for Connection {
     }
 
     fn write(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        Ok(match slices {
-            [only] => rustix::net::send(&self.socket, only, SendFlags::NOSIGNAL),
-            _ => rustix::net::sendmsg(&self.socket, slices, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL),
-        }?)
+        send(self.fd(), slices)
     }
 
     fn fd(&self) -> BorrowedFd<'_> {

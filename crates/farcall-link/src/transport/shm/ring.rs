@@ -6,6 +6,9 @@
 //! 3. A side that wants the doorbell sets its flag, fences, and looks again. The other publishes,
 //!    fences, and looks at the flag. So one of them sees the other, and no wake-up is lost.
 
+#[cfg(all(loom, test))]
+mod model;
+
 use std::io::{self, IoSlice};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 #[cfg(not(all(loom, test)))]

@@ -13,12 +13,16 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::ring::{Header, Memory};
+use crate::fork;
 
 const RING: usize = 1 << 20;
 const HEADERS: usize = 4096;
 const SIZE: usize = HEADERS + 2 * RING;
 
-pub struct Segment(*mut u8);
+pub struct Segment {
+    start: *mut u8,
+    generation: u32,
+}
 
 // SAFETY: the mapping is reached only through atomics and the ring's protocol.
 unsafe impl Send for Segment {}
@@ -44,8 +48,9 @@ impl Segment {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses an unused address, and the advice concerns only forked children.
         unsafe {
-            let segment = Self(mm::mmap(ptr::null_mut(), SIZE, access, MapFlags::SHARED, &memory, 0)?.cast());
-            mm::madvise(segment.0.cast(), SIZE, Advice::LinuxDontFork)?;
+            let start = mm::mmap(ptr::null_mut(), SIZE, access, MapFlags::SHARED, &memory, 0)?;
+            let segment = Self { start: start.cast(), generation: fork::watch() };
+            mm::madvise(start, SIZE, Advice::LinuxDontFork)?;
             Ok(Arc::new(segment))
         }
     }
@@ -58,8 +63,11 @@ impl Segment {
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        // SAFETY: `open` mapped this range, and no half is left.
-        let _ = unsafe { mm::munmap(self.0.cast(), SIZE) };
+        // A forked child has no such mapping, and may have put another in its place.
+        if self.generation == fork::generation() {
+            // SAFETY: `open` mapped this range, and no half is left.
+            let _ = unsafe { mm::munmap(self.start.cast(), SIZE) };
+        }
     }
 }
 
@@ -71,7 +79,7 @@ pub struct Half {
 
 impl Half {
     fn at(&self, offset: usize) -> *mut u8 {
-        self.segment.0.wrapping_add(HEADERS + self.side * RING + offset)
+        self.segment.start.wrapping_add(HEADERS + self.side * RING + offset)
     }
 }
 
@@ -80,7 +88,7 @@ impl Memory for Half {
 
     fn header(&self) -> &Header {
         // SAFETY: both headers fit in the first page, and any bytes are a valid header of atomics.
-        unsafe { &*self.segment.0.cast::<Header>().add(self.side) }
+        unsafe { &*self.segment.start.cast::<Header>().add(self.side) }
     }
 
     fn copy_in(&self, at: usize, bytes: &[u8]) {

@@ -8,7 +8,9 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 use std::ops::RangeInclusive;
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
+
+use crate::fork::Private;
 
 const STORE_HOST: &str = "*";
 
@@ -27,7 +29,7 @@ pub struct Network {
 
 /// Whether `host` is `localhost` or a loopback address, rather than a name that resolves to one.
 pub fn is_loopback_name(host: &str) -> bool {
-    host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
 }
 
 fn invalid(message: String) -> io::Error {
@@ -48,7 +50,25 @@ fn split(text: &str) -> io::Result<(&str, Option<RangeInclusive<u16>>)> {
             .filter(|range| !range.is_empty())
             .ok_or_else(|| invalid(format!("{text:?} has no valid port or range of ports")))
     };
-    Ok((host.trim_matches(['[', ']']), ports.map(range).transpose()?))
+    let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+    // The resolver would take a bare number for an IPv4 address.
+    if !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-') {
+        return Err(invalid(format!("{text:?} has no valid host; a port comes after a colon")));
+    }
+    if host.contains(|letter: char| letter.is_whitespace() || "[]/".contains(letter)) {
+        return Err(invalid(format!("{text:?} has no valid host")));
+    }
+    Ok((host, ports.map(range).transpose()?))
+}
+
+/// Splits an address to advertise, which must be one that can be dialed.
+fn split_advertised(text: &str) -> io::Result<(&str, Option<u16>)> {
+    let (host, ports) = split(text)?;
+    let nowhere = host.is_empty() || host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified());
+    if nowhere || ports.as_ref().is_some_and(|ports| ports.len() > 1 || *ports.start() == 0) {
+        return Err(invalid(format!("the address to advertise must be a HOST or HOST:PORT to dial, not {text:?}")));
+    }
+    Ok((host, ports.map(|ports| *ports.start())))
 }
 
 fn join(host: &str, port: u16) -> String {
@@ -66,15 +86,16 @@ fn interface_address(wanted: impl Fn(&if_addrs::Interface) -> bool) -> io::Resul
     Ok(interfaces.map(|found| found.ip()).min_by_key(IpAddr::is_ipv6))
 }
 
-fn listen_on(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+fn listen_on(address: SocketAddr) -> io::Result<Private<TcpListener>> {
+    let listener = Private::open(|| Socket::new(Domain::for_address(address), Type::STREAM, None).map(Into::into))?;
+    let socket = SockRef::from(&listener);
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
     socket.bind(&address.into())?;
     socket.listen(4096)?;
-    Ok(socket.into())
+    Ok(listener)
 }
 
 impl Network {
@@ -119,19 +140,26 @@ impl Network {
     }
 
     /// Starts listening, and returns the address to publish.
-    pub(super) fn bind(&self) -> io::Result<(TcpListener, String)> {
+    pub(super) fn bind(&self) -> io::Result<(Private<TcpListener>, String)> {
+        let advertise = self.advertise.as_deref().map(split_advertised).transpose()?;
+        let loopback_store = self.store_host.as_deref().is_some_and(is_loopback_name);
         let (host, ports) = split(self.listen.as_deref().unwrap_or(""))?;
         let (host, ip) = match self.named(host)? {
             Some(ip) if ip.is_unspecified() => (self.automatic()?.0, Some(ip)),
             Some(ip) => (ip.to_string(), Some(ip)),
             // Whatever forwards an advertised address may deliver to any of this host's.
-            None if self.advertise.is_some() => (String::new(), None),
+            None if advertise.is_some_and(|(host, _)| !(loopback_store && is_loopback_name(host))) => {
+                (String::new(), None)
+            }
             None => self.automatic()?,
         };
         let on_port = |port| match ip {
             Some(ip) => listen_on((ip, port).into()),
-            None => listen_on((Ipv6Addr::UNSPECIFIED, port).into())
-                .or_else(|_| listen_on((Ipv4Addr::UNSPECIFIED, port).into())),
+            None => listen_on((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|error| match error.kind() {
+                // Peers that come over IPv6 would reach whoever has the port.
+                ErrorKind::AddrInUse => Err(error),
+                _ => listen_on((Ipv4Addr::UNSPECIFIED, port).into()),
+            }),
         };
         let mut ports = ports.unwrap_or(0..=0);
         let last = ports.next_back().unwrap_or(0);
@@ -145,21 +173,16 @@ impl Network {
         if local.ip().is_unspecified() {
             local.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        let advertised = match self.advertise.as_deref().map(split).transpose()? {
-            Some((host, ports)) if host.is_empty() || ports.as_ref().is_some_and(|ports| ports.len() > 1) => {
-                return Err(invalid("the address to advertise must be HOST or HOST:PORT".to_owned()));
-            }
-            Some((host, ports)) => join(host, ports.map_or(local.port(), |ports| *ports.start())),
-            None => join(&host, local.port()),
-        };
+        let (host, port) = advertise.unwrap_or((&host, None));
+        let advertised = join(host, port.unwrap_or(local.port()));
         Ok((socket, format!("{advertised} {local}")))
     }
 
     /// The socket addresses that a published address means from here.
     pub(super) fn resolve(&self, published: &str, same_host: bool) -> io::Result<Vec<SocketAddr>> {
-        let malformed = || invalid(format!("{published:?} is no TCP address"));
+        let malformed = || io::Error::new(ErrorKind::InvalidData, format!("{published:?} is no TCP address"));
         let (advertised, local) = published.split_once(' ').ok_or_else(malformed)?;
-        let (host, ports) = split(if same_host { local } else { advertised })?;
+        let (host, ports) = split(if same_host { local } else { advertised }).map_err(|_| malformed())?;
         let host = if host == STORE_HOST { self.store_host.as_deref().ok_or_else(malformed)? } else { host };
         lookup(host, *ports.ok_or_else(malformed)?.start())
     }
