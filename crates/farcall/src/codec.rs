@@ -1,0 +1,52 @@
+//! How values become bytes.
+
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use crate::BoxError;
+
+/// A serde format for arguments and results. Every worker of a group must use the same one.
+///
+/// The bytes of tensors do not pass through it. To the format a [`Tensor`](crate::Tensor) or an
+/// [`RRef`](crate::RRef) is a newtype struct around an `i8` and four bytes. Both methods must do their
+/// work on the calling thread, and `decode` must not panic or overflow the stack on any input.
+pub trait Codec: 'static {
+    /// Appends the encoding of `value` to `bytes`.
+    fn encode<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) -> Result<(), BoxError>;
+
+    /// Decodes a value.
+    fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, BoxError>;
+}
+
+/// The default codec, and the one that Python workers speak. Structs travel as maps, and values nest at
+/// most 128 deep.
+///
+/// ```
+/// use farcall::codec::{Codec, MessagePack};
+///
+/// let mut bytes = Vec::new();
+/// MessagePack::encode(&(1, "a"), &mut bytes)?;
+/// assert_eq!(bytes, b"\x92\x01\xa1a");
+/// # Ok::<(), farcall::BoxError>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct MessagePack;
+
+const DEPTH: usize = 128;
+
+impl Codec for MessagePack {
+    fn encode<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) -> Result<(), BoxError> {
+        Ok(rmp_serde::encode::write_named(bytes, value)?)
+    }
+
+    fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, BoxError> {
+        // rmp-serde leaves enums out of its count of the depth, so that is measured by a pass without
+        // types. Each level takes a byte, so short bodies need none.
+        if bytes.len() > DEPTH {
+            let mut skipper = rmp_serde::Deserializer::from_read_ref(bytes);
+            skipper.set_max_depth(DEPTH + 1);
+            <IgnoredAny as serde::Deserialize>::deserialize(&mut skipper)?;
+        }
+        Ok(rmp_serde::from_slice(bytes)?)
+    }
+}

@@ -1,0 +1,77 @@
+//! What can go wrong.
+
+use farcall_agent::Error as AgentError;
+use farcall_proto::envelope::FaultKind;
+
+/// Any error. Functions and codecs return it, so `?` works on whatever they meet.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// An operation failed. Each text names the worker and the cause.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The worker could not start or join its group.
+    #[error("{0}")]
+    Start(String),
+    /// No worker of the group has ever had this name or rank.
+    #[error("{0}")]
+    UnknownWorker(String),
+    /// The callee offers no function of this name.
+    #[error("{0}")]
+    UnknownFunction(String),
+    /// The arguments do not fit the function, which did not run.
+    #[error("{0}")]
+    Arguments(String),
+    /// The function returned an error, panicked or raised.
+    #[error("{0}")]
+    Function(String),
+    /// The callee could not run the function, or could not send its result.
+    #[error("{0}")]
+    Callee(String),
+    /// A value cannot be sent, or is not of the type that was asked for.
+    #[error("{0}")]
+    Value(String),
+    /// A worker that was needed has died or left. The function may have run.
+    #[error("worker {worker} is lost: {cause}")]
+    #[non_exhaustive]
+    Lost {
+        /// Its name.
+        worker: String,
+        /// What was seen.
+        cause: String,
+    },
+    /// The timeout passed. The function may still run.
+    #[error("{0}")]
+    Timeout(String),
+    /// The call was [cancelled](crate::Pending::cancel).
+    #[error("the call was cancelled")]
+    Cancelled,
+    /// This worker has shut down.
+    #[error("this worker has shut down")]
+    Stopped,
+}
+
+/// Not a `From`, which would make the agent's error part of the API.
+pub(crate) fn convert(error: AgentError) -> Error {
+    match error {
+        AgentError::Start(text) => Error::Start(text),
+        AgentError::UnknownWorker(_) => Error::UnknownWorker(error.to_string()),
+        AgentError::Lost(gone) => Error::Lost { worker: gone.name.clone(), cause: gone.cause.clone() },
+        AgentError::CallTimeout { .. } | AgentError::Timeout(_) => Error::Timeout(error.to_string()),
+        AgentError::Cancelled | AgentError::Interrupted => Error::Cancelled,
+        AgentError::Stopped => Error::Stopped,
+        AgentError::Fault(fault) => match fault.kind {
+            FaultKind::UnknownFunction => Error::UnknownFunction(fault.message),
+            FaultKind::Arguments => Error::Arguments(fault.message),
+            FaultKind::Handler => Error::Function(fault.message),
+            _ => Error::Callee(fault.message),
+        },
+        other => Error::Value(other.to_string()),
+    }
+}
+
+/// An error's text, followed by those of its sources.
+pub(crate) fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

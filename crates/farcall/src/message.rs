@@ -1,0 +1,193 @@
+//! Between values and the agent's messages.
+//!
+//! Tensors and references travel beside the body, which holds their indexes as MessagePack extension
+//! values. serde gives a `Serialize` no state, so while a codec runs they lie in a thread-local.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::sync::Arc;
+
+use farcall_agent::{Agent, Incoming, Outgoing, Ref};
+use farcall_link::channel::Arrival;
+use farcall_proto::envelope::Format;
+use serde::de::{self, DeserializeOwned, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
+
+use crate::codec::Codec;
+use crate::error::{convert, describe};
+use crate::{Error, Tensor, tensor};
+
+#[derive(Default)]
+pub(crate) struct Attachments {
+    tensors: Vec<Tensor>,
+    refs: Vec<Ref>,
+}
+
+thread_local!(static ATTACHMENTS: RefCell<Option<Attachments>> = const { RefCell::new(None) });
+
+/// Gives `work` the attachments. A user's `Serialize` may panic, or make a call of its own.
+fn with_attachments<T>(attachments: &mut Attachments, work: impl FnOnce() -> T) -> T {
+    struct Restore<'a>(&'a mut Attachments, Option<Attachments>);
+
+    impl Drop for Restore<'_> {
+        fn drop(&mut self) {
+            *self.0 = ATTACHMENTS.replace(self.1.take()).unwrap_or_default();
+        }
+    }
+
+    let outer = ATTACHMENTS.replace(Some(std::mem::take(attachments)));
+    let _restore = Restore(attachments, outer);
+    work()
+}
+
+/// A value that is ready to send.
+pub(crate) struct Encoded {
+    body: Vec<u8>,
+    attachments: Attachments,
+}
+
+impl Encoded {
+    pub fn new<C: Codec>(value: &(impl Serialize + ?Sized)) -> Result<Self, String> {
+        let (mut body, mut attachments) = (Vec::with_capacity(128), Attachments::default());
+        with_attachments(&mut attachments, || C::encode(value, &mut body)).map_err(|error| describe(&*error))?;
+        Ok(Self { body, attachments })
+    }
+
+    pub fn outgoing(&self) -> Outgoing<'_> {
+        let Attachments { tensors, refs } = &self.attachments;
+        let mut message =
+            Outgoing { format: Format::Packed, body: self.body[..].into(), refs: refs.clone(), ..Outgoing::default() };
+        if !tensors.is_empty() {
+            tensor::attach(tensors, &mut message);
+        }
+        message
+    }
+}
+
+/// A message whose tensors have arrived and whose references may be used.
+pub(crate) struct Received {
+    body: farcall_link::Buffer,
+    attachments: Attachments,
+}
+
+impl Received {
+    /// Waits only if the message is not [whole](Incoming::is_whole).
+    pub fn new(agent: &Agent, mut message: Incoming) -> Result<Self, Error> {
+        let unfit = |why: &str| Err(Error::Value(why.to_owned()));
+        if message.format != Format::Packed {
+            return unfit("it is a pickle, which a Rust worker never reads");
+        }
+        if message.tensors.iter().any(|tensor| tensor.requires_grad) {
+            return unfit("a tensor requires grad, and a Rust worker has no autograd. Send tensor.detach()");
+        }
+        let mut blocks = Vec::new();
+        for arrival in message.take_blocks(agent).map_err(convert)? {
+            let Arrival::Host(buffer) = arrival else { return unfit("a tensor is not in the host's memory") };
+            blocks.push(Arc::new(buffer.into()));
+        }
+        message.confirm().map_err(convert)?;
+        let tensors = message.tensors.into_iter().map(|descriptor| Tensor::received(descriptor, &blocks)).collect();
+        Ok(Self { body: message.body, attachments: Attachments { tensors, refs: message.refs } })
+    }
+
+    pub fn decode<C: Codec, T: DeserializeOwned>(mut self) -> Result<T, String> {
+        with_attachments(&mut self.attachments, || C::decode(&self.body)).map_err(|error| describe(&*error))
+    }
+}
+
+/// Something that travels beside the body.
+pub(crate) trait Attachment: Clone {
+    /// Its MessagePack extension type.
+    const TAG: i8;
+    const NAME: &str;
+
+    fn list(attachments: &mut Attachments) -> &mut Vec<Self>;
+
+    fn attach<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let index = ATTACHMENTS.with_borrow_mut(|attachments| {
+            let list = Self::list(attachments.as_mut()?);
+            list.push(self.clone());
+            Some(list.len() as u32 - 1)
+        });
+        let index =
+            index.ok_or_else(|| ser::Error::custom(format_args!("{} can only travel in a call", Self::NAME)))?;
+        serializer.serialize_newtype_struct(rmp_serde::MSGPACK_EXT_STRUCT_NAME, &(Self::TAG, Index(index)))
+    }
+
+    fn find<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (tag, Index(index)) =
+            deserializer.deserialize_newtype_struct(rmp_serde::MSGPACK_EXT_STRUCT_NAME, Extension(Self::NAME))?;
+        if tag != Self::TAG {
+            return Err(de::Error::custom(format_args!("the value is not {}", Self::NAME)));
+        }
+        let found =
+            ATTACHMENTS.with_borrow_mut(|attachments| Self::list(attachments.as_mut()?).get(index as usize).cloned());
+        found.ok_or_else(|| de::Error::custom(format_args!("{} is missing from the message", Self::NAME)))
+    }
+}
+
+impl Attachment for Tensor {
+    const TAG: i8 = 1;
+    const NAME: &str = "a tensor";
+
+    fn list(attachments: &mut Attachments) -> &mut Vec<Self> {
+        &mut attachments.tensors
+    }
+}
+
+impl Attachment for Ref {
+    const TAG: i8 = 2;
+    const NAME: &str = "a reference";
+
+    fn list(attachments: &mut Attachments) -> &mut Vec<Self> {
+        &mut attachments.refs
+    }
+}
+
+struct Extension(&'static str);
+
+impl<'de> Visitor<'de> for Extension {
+    type Value = (i8, Index);
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+
+    fn visit_newtype_struct<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
+        Deserialize::deserialize(deserializer)
+    }
+}
+
+/// Travels as four little-endian bytes.
+struct Index(u32);
+
+impl Serialize for Index {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&self.0.to_le_bytes())
+    }
+}
+
+impl<'de> Deserialize<'de> for Index {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_bytes(IndexVisitor).map(|bytes| Self(u32::from_le_bytes(bytes)))
+    }
+}
+
+struct IndexVisitor;
+
+impl<'de> Visitor<'de> for IndexVisitor {
+    type Value = [u8; 4];
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an index of four bytes")
+    }
+
+    fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Self::Value, E> {
+        bytes.try_into().map_err(|_| E::invalid_length(bytes.len(), &self))
+    }
+
+    /// Formats without bytes, such as JSON, give a list.
+    fn visit_seq<S: SeqAccess<'de>>(self, list: S) -> Result<Self::Value, S::Error> {
+        Deserialize::deserialize(de::value::SeqAccessDeserializer::new(list))
+    }
+}

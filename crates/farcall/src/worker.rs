@@ -1,0 +1,217 @@
+//! The caller's side: a handle to a running worker.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use farcall_agent::{Agent, Invocation, Outgoing};
+use farcall_proto::envelope::{Format, Op};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::arguments::List;
+use crate::codec::{Codec, MessagePack};
+use crate::error::convert;
+use crate::handlers::GATHER;
+use crate::message::Encoded;
+use crate::pending::{decode, receive};
+use crate::rref::Kept;
+use crate::{Arguments, Builder, Error, Event, Member, Pending, RRef, Target};
+
+/// How long [`Worker::watch`] waits for links. Dialing goes on after it.
+const LINKING: Duration = Duration::from_secs(10);
+
+/// A member of a group. Clones are cheap, and are the same worker.
+///
+/// It serves until it is [shut down](Self::shutdown) or its process ends, whether or not it is dropped.
+/// A function runs at most once, and calls from one thread to one worker start in the order issued.
+pub struct Worker<C = MessagePack> {
+    pub(crate) agent: Arc<Agent>,
+    timeout: Option<Duration>,
+    codec: PhantomData<fn() -> C>,
+}
+
+impl Worker {
+    /// Starts building a worker. Its name and its rank must each be unique in the group.
+    pub fn builder(name: impl Into<String>, rank: u32) -> Builder {
+        Builder::new(name, rank)
+    }
+}
+
+impl<C: Codec> Worker<C> {
+    pub(crate) fn new(agent: Arc<Agent>) -> Self {
+        Self { timeout: agent.timeout(), agent, codec: PhantomData }
+    }
+
+    /// A handle to the same worker whose calls, fetches and barriers have another timeout. `None` waits for ever.
+    ///
+    /// ```
+    /// # use farcall::{Error, Worker, backend::Native};
+    /// # use std::{thread, time::Duration};
+    /// # let folder = tempfile::tempdir()?;
+    /// let worker = Worker::builder("w0", 0)
+    ///     .function("sleep", |_, ()| Ok(thread::sleep(Duration::from_secs(60))))
+    ///     .join(Native::directory(folder.path()).listen("127.0.0.1"))?;
+    ///
+    /// let outcome = worker.with_timeout(Duration::from_millis(10)).call::<()>("w0", "sleep", ());
+    /// assert!(matches!(outcome, Err(Error::Timeout(_))));
+    /// # Ok::<(), farcall::BoxError>(())
+    /// ```
+    pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: timeout.into(), ..self.clone() }
+    }
+
+    /// Runs `function` on another worker, or on this one, and blocks until it has the result.
+    pub fn call<'t, R: DeserializeOwned>(
+        &self,
+        to: impl Into<Target<'t>>,
+        function: &str,
+        arguments: impl Arguments,
+    ) -> Result<R, Error> {
+        let reply = self.send(to.into(), Op::Call, function, arguments, |call| Ok(self.agent.call(call)))?;
+        decode::<C, R>(receive(&self.agent, reply)?)
+    }
+
+    /// Sends a call, and returns without its result. It blocks only while the link takes a large message
+    /// promptly, or while the [queue](crate::backend::Native::queue_limit) to the callee is full.
+    pub fn call_async<'t, R: DeserializeOwned>(
+        &self,
+        to: impl Into<Target<'t>>,
+        function: &str,
+        arguments: impl Arguments,
+    ) -> Pending<R> {
+        let call = self.send(to.into(), Op::Call, function, arguments, |call| self.agent.start(call));
+        Pending::new::<C>(self.agent.clone(), call)
+    }
+
+    /// Sends a call whose result stays on the callee, and returns a reference to it at once. If the
+    /// function fails, so does each use of the reference.
+    pub fn remote<'t, R>(
+        &self,
+        to: impl Into<Target<'t>>,
+        function: &str,
+        arguments: impl Arguments,
+    ) -> Result<RRef<R>, Error> {
+        let (_, handle) = self.send(to.into(), Op::Create, function, arguments, |call| self.agent.create(call))?;
+        Ok(RRef::new(handle))
+    }
+
+    /// Makes this worker the owner of `value`, so that others can hold references to it.
+    pub fn own<T: Serialize + Send + Sync + 'static>(&self, value: T) -> Result<RRef<T>, Error> {
+        self.agent.own(Kept::value::<C, T>(value)).map(RRef::new).map_err(convert)
+    }
+
+    /// Blocks until it has a copy of a reference's value.
+    pub fn fetch<T: DeserializeOwned>(&self, reference: &RRef<T>) -> Result<T, Error> {
+        decode::<C, T>(receive(&self.agent, self.agent.call(self.fetching(reference)?))?)
+    }
+
+    /// Asks for a copy of a reference's value, and returns without it.
+    pub fn fetch_async<T: DeserializeOwned>(&self, reference: &RRef<T>) -> Pending<T> {
+        let call = self.fetching(reference).and_then(|call| self.agent.start(call).map_err(convert));
+        Pending::new::<C>(self.agent.clone(), call)
+    }
+
+    /// This worker, as others see it.
+    pub fn me(&self) -> Member {
+        Member(self.agent.card().clone())
+    }
+
+    /// The members that are not known to be gone, this one included, by rank.
+    pub fn members(&self) -> Vec<Member> {
+        self.agent.members().into_iter().map(Member).collect()
+    }
+
+    /// The name of the transport that joins this worker to another, or `None` while they have no link.
+    /// Links are made on first use.
+    pub fn transport<'t>(&self, to: impl Into<Target<'t>>) -> Result<Option<String>, Error> {
+        Ok(self.agent.link_status(to.into().find(&self.agent)?).transport)
+    }
+
+    /// Calls `observer` after each later change in the group, one at a time and in order. It may block
+    /// and make calls. From now on this worker links to every member, so that it sees any death.
+    ///
+    /// ```
+    /// # use farcall::{Event, Worker, backend::Native};
+    /// # let folder = tempfile::tempdir()?;
+    /// # let backend = || Native::directory(folder.path()).listen("127.0.0.1");
+    /// let (sender, events) = std::sync::mpsc::channel();
+    /// let learner = Worker::builder("learner", 0).join(backend())?;
+    /// learner.watch(move |event| _ = sender.send(event))?;
+    ///
+    /// let actor = Worker::builder("actor", 1).join(backend())?;
+    /// assert_eq!(events.recv()?, Event::Joined(actor.me()));
+    /// actor.shutdown()?;
+    /// assert_eq!(events.recv()?, Event::Left(actor.me()));
+    /// # Ok::<(), farcall::BoxError>(())
+    /// ```
+    pub fn watch(&self, observer: impl Fn(Event) + Send + Sync + 'static) -> Result<(), Error> {
+        self.agent.observe(move |event| observer(Event::new(event)));
+        self.agent.watch_all(LINKING).map_err(convert)
+    }
+
+    /// Blocks until every live member has entered a barrier too.
+    pub fn barrier(&self) -> Result<(), Error> {
+        let deposit = |key: &str, to| {
+            let arguments = Encoded::new::<MessagePack>(&(key, ())).map_err(farcall_agent::Error::Message)?;
+            let (message, timeout) = (arguments.outgoing(), self.timeout);
+            self.agent.start(Invocation { to, op: Op::Service, function: GATHER.into(), message, timeout })
+        };
+        let deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        self.agent.gather(None, deadline, deposit).map(drop).map_err(convert)
+    }
+
+    /// Leaves the group gracefully, however long that takes, and serves calls meanwhile.
+    ///
+    /// In a group of fixed size it waits until every live member has called this and no work is left
+    /// anywhere, so a server needs no other loop. In a dynamic group it waits for this worker's own work.
+    pub fn shutdown(&self) -> Result<(), Error> {
+        self.agent.shutdown(true, None).map_err(convert)
+    }
+
+    /// As [`shutdown`](Self::shutdown), but after `limit` the worker stops anyway, with [`Error::Timeout`].
+    pub fn shutdown_within(&self, limit: Duration) -> Result<(), Error> {
+        self.agent.shutdown(true, Some(limit)).map_err(convert)
+    }
+
+    /// Leaves the group now. Calls in flight fail, here and on their callers.
+    pub fn stop(&self) {
+        self.agent.shutdown(false, None).expect("only waiting can fail");
+    }
+
+    fn send<T>(
+        &self,
+        to: Target<'_>,
+        op: Op,
+        function: &str,
+        arguments: impl Arguments,
+        send: impl FnOnce(Invocation<'_>) -> Result<T, farcall_agent::Error>,
+    ) -> Result<T, Error> {
+        let to = to.find(&self.agent)?;
+        let arguments = Encoded::new::<C>(&List(arguments))
+            .map_err(|why| Error::Value(format!("cannot send the arguments of {function:?}: {why}")))?;
+        let (message, timeout) = (arguments.outgoing(), self.timeout);
+        send(Invocation { to, op, function: function.into(), message, timeout }).map_err(convert)
+    }
+
+    fn fetching<T>(&self, reference: &RRef<T>) -> Result<Invocation<'static>, Error> {
+        let handle = reference.handle.clone();
+        handle.check().map_err(convert)?;
+        let to = handle.key().owner;
+        let message = Outgoing { format: Format::Packed, refs: vec![handle], ..Outgoing::default() };
+        Ok(Invocation { to, op: Op::Fetch, function: "fetch".into(), message, timeout: self.timeout })
+    }
+}
+
+impl<C> Clone for Worker<C> {
+    fn clone(&self) -> Self {
+        Self { agent: self.agent.clone(), ..*self }
+    }
+}
+
+impl<C> fmt::Debug for Worker<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Worker").field(&self.agent.card().name).finish()
+    }
+}
