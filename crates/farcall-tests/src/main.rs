@@ -98,7 +98,7 @@ fn serve(transport: &str, dynamic: bool) -> Result<(), BoxError> {
         .function::<_, ()>("fail", |_, (text,): (String,)| Err(text.into()))
         .function::<_, ()>("panic", |_, (text,): (String,)| panic!("{text}"))
         .function::<_, ()>("stall", |context, ()| {
-            context.worker().call::<()>(&context.caller(), "post", ("stalled",))?;
+            context.worker().call::<()>(&context.caller(), "mark", ("stalled",))?;
             loop {
                 thread::park();
             }

@@ -47,7 +47,9 @@ enum Stage {
 
 #[derive(Default)]
 struct Arrival {
-    state: Mutex<(Option<Result<Received, Error>>, Option<Waker>)>,
+    received: Mutex<Option<Result<Received, Error>>>,
+    /// Set before `received` is looked at, and taken after that is set.
+    waker: Mutex<Option<Waker>>,
     done: Notify,
 }
 
@@ -84,7 +86,7 @@ impl<R> Pending<R> {
                 receive(agent, call.take().expect("the call has ended"))
             }
             Stage::Arriving(arrival) => {
-                agent.wait(&arrival.done, None, "a result", || arrival.state.lock().0.take()).map_err(convert)?
+                agent.wait(&arrival.done, None, "a result", || arrival.received.lock().take()).map_err(convert)?
             }
             Stage::Failed(error) => Err(error),
             Stage::Taken => panic!("the call's result has been taken"),
@@ -104,7 +106,8 @@ impl<R> Pending<R> {
         let (agent, shared) = (self.agent.clone(), arrival.clone());
         self.agent.spawn(move || {
             let received = receive(&agent, Ok(reply));
-            let (_, waker) = std::mem::replace(&mut *shared.state.lock(), (Some(received), None));
+            *shared.received.lock() = Some(received);
+            let waker = shared.waker.lock().take();
             waker.into_iter().for_each(Waker::wake);
             shared.done.notify();
         });
@@ -130,9 +133,8 @@ impl<R> Future for Pending<R> {
                     }
                 },
                 Stage::Arriving(arrival) => {
-                    let (received, _) =
-                        std::mem::replace(&mut *arrival.state.lock(), (None, Some(context.waker().clone())));
-                    let Some(received) = received else { return Poll::Pending };
+                    *arrival.waker.lock() = Some(context.waker().clone());
+                    let Some(received) = arrival.received.lock().take() else { return Poll::Pending };
                     break received;
                 }
                 Stage::Failed(error) => break Err(error.clone()),

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use farcall_agent::Agent;
 use farcall_link::transport::Transport;
+use farcall_link::transport::tcp::Tls;
 use farcall_proto::handshake::Secret;
 
 use super::{Backend, Started, Startup};
@@ -39,6 +40,7 @@ pub struct Native {
     listen: Option<String>,
     advertise: Option<String>,
     secret: Option<Vec<u8>>,
+    tls: Option<[PathBuf; 3]>,
     peer_timeout: Option<Duration>,
     start_timeout: Option<Duration>,
     queue_limit: Option<u64>,
@@ -56,6 +58,7 @@ impl Native {
             listen: None,
             advertise: None,
             secret: None,
+            tls: None,
             peer_timeout: None,
             start_timeout: None,
             queue_limit: None,
@@ -96,6 +99,11 @@ impl Native {
     /// What every member must prove that it knows (`FARCALL_SECRET`). Whitespace at its ends does not count.
     pub fn secret(self, secret: impl Into<Vec<u8>>) -> Self {
         Self { secret: Some(secret.into()), ..self }
+    }
+
+    /// The PEM files for mutual TLS on every TCP link (`FARCALL_TLS_CERT`, `FARCALL_TLS_KEY` and `FARCALL_TLS_CA`).
+    pub fn tls(self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>, authority: impl Into<PathBuf>) -> Self {
+        Self { tls: Some([certificate.into(), key.into(), authority.into()]), ..self }
     }
 
     /// How long a worker on another host may be silent before it is lost (`FARCALL_PEER_TIMEOUT`, 30 s).
@@ -153,6 +161,10 @@ impl Backend for Native {
             Some([]) => return Err(Error::Start("the secret is blank".into())),
             Some(secret) => settings.secret = Secret::new(secret.to_vec()),
             None => {}
+        }
+        if let Some([certificate, key, authority]) = &self.tls {
+            let loaded = Tls::load(certificate, key, authority);
+            settings.tls = Some(loaded.map_err(|error| Error::Start(error.to_string()))?);
         }
         config.transports = settings.transports().map_err(convert)?;
         for transport in self.transports {

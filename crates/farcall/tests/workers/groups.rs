@@ -162,3 +162,26 @@ fn only_a_worker_with_the_secret_joins() {
     assert_eq!(w1.members(), [w0.me(), w1.me()]);
     together([w0, w1], |worker| worker.stop());
 }
+
+#[test]
+fn workers_with_certificates_link_by_tls_and_one_without_cannot() {
+    let folder = TempDir::new().unwrap();
+    let mut parameters = rcgen::CertificateParams::default();
+    parameters.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    let authority = rcgen::CertifiedIssuer::self_signed(parameters, rcgen::KeyPair::generate().unwrap()).unwrap();
+    let key = rcgen::KeyPair::generate().unwrap();
+    let certificate = rcgen::CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &authority);
+    let paths = ["worker.pem", "worker.key", "ca.pem"].map(|name| folder.path().join(name));
+    let plain = || backend(&folder).transports(["tcp"]);
+    let secure = || plain().tls(&paths[0], &paths[1], &paths[2]);
+    assert_fails!(builder(0).join(secure()), Start, ".pem");
+    for (path, pem) in paths.iter().zip([certificate.unwrap().pem(), key.serialize_pem(), authority.pem()]) {
+        std::fs::write(path, pem).unwrap();
+    }
+
+    let workers = together(0..2, |rank| naming(builder(rank)).world_size(2).join(secure()).unwrap());
+    assert_eq!(workers[0].call(1, "name", ()), Ok("w1".to_owned()));
+    workers[1].stop();
+    assert_fails!(builder(1).world_size(2).join(plain().start_timeout(Duration::from_secs(1))), Start, "TLS");
+    workers[0].stop();
+}
