@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("-k", default="", metavar="REGEX", help="only the cases whose name matches")
     parser.add_argument("--link", choices=["local", "tcp"], help="by default, both")
     parser.add_argument("--on", choices=["farcall", "torch"], help="by default, both")
-    parser.add_argument("--rounds", type=int, default=3, help="of the section compare")
+    parser.add_argument("--rounds", type=int, default=3, help="of the sections compare and rust")
     parser.add_argument("--output", type=Path, default=DEFAULT_RESULTS, help="by default, %(default)s")
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in SECTIONS]:

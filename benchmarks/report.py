@@ -48,9 +48,10 @@ def table(results: Results) -> str:
     for row in (row for row in results.rows if row.size is None):
         if row.section != section:
             section = row.section
-            lines.append([f"**{section}**"] + [""] * (len(COLUMNS) - 1))
+            beside = "" if row.rival == "torch" else f", with {row.rival} in torch's place"
+            lines.append([f"**{section}**{beside}"] + [""] * (len(COLUMNS) - 1))
         cells = [f"`{row.case}`", row.link]
-        for figure in map(row.figures.get, ("farcall", "torch")):
+        for figure in map(row.figures.get, ("farcall", row.rival)):
             cells += [quantity(v, row.unit) for v in (figure.value, figure.p99, figure.cpu)] if figure else [""] * 3
         lines.append([*cells, speedup(row), goal(row)])
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -31,15 +31,16 @@ class Row:
     link: str
     unit: str
     figures: dict[str, Figure]
-    target: float | None = None  # how many times faster than torch's RPC farcall must be
+    target: float | None = None  # how many times faster than its rival farcall must be
     limit: float | None = None  # what farcall's value must not exceed
     size: int | None = None  # bytes, in the sweep
+    rival: str = "torch"  # the figure that farcall's is compared with
 
     @property
     def speedup(self) -> float | None:
-        if self.unit != "µs" or not {"farcall", "torch"} <= self.figures.keys():
+        if self.unit != "µs" or not {"farcall", self.rival} <= self.figures.keys():
             return None
-        return self.figures["torch"].value / self.figures["farcall"].value
+        return self.figures[self.rival].value / self.figures["farcall"].value
 
     @property
     def falls_short(self) -> bool:

@@ -1,4 +1,4 @@
-"""Each section is a module with `run(bench)`, which yields rows. Its jobs are ordinary torch.distributed.rpc code."""
+"""Each section is a module with `run(bench)`, which yields rows. Python jobs are plain torch.distributed.rpc code."""
 
 __all__ = ["SECTIONS"]
 
@@ -10,4 +10,5 @@ SECTIONS = {
     "reaction": "how soon a death or a timeout shows, and small calls beside a large one",
     "scale": "a million references, backward through 1,000 calls, 10,000 steps",
     "jobs": "a parameter server, a replay buffer and a ResNet-18 state_dict",
+    "rust": "Rust to Rust, beside tonic",
 }
