@@ -74,7 +74,13 @@ impl Pass {
         })?
     }
 
-    fn fail(&self, fault: Fault) {
+    /// Why the pass has failed here, if it has.
+    pub fn failure(&self) -> Option<&Fault> {
+        self.failure.get()
+    }
+
+    /// Fails the pass here, unless it has failed already.
+    pub fn fail(&self, fault: Fault) {
         let _ = self.failure.set(fault);
         self.changed.notify();
     }

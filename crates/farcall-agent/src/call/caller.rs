@@ -53,6 +53,8 @@ pub struct Call {
     function: CompactString,
     began: Instant,
     timeout: Option<Duration>,
+    /// The reply then holds nothing, and the call lives as long as its reference.
+    creates: bool,
     done: AtomicBool,
     notify: Notify,
     state: Mutex<State>,
@@ -77,7 +79,7 @@ impl Call {
         self.state.lock().error.as_deref().cloned()
     }
 
-    /// The outcome of a call that has ended. A reply is given only once.
+    /// The outcome of a call that has ended. A reply is given only once, and never for an op that creates a value.
     pub fn take(&self) -> Option<Result<Reply, Error>> {
         let mut state = self.state.lock();
         state.reply.take().map(|reply| Ok(*reply)).or_else(|| state.error.as_deref().cloned().map(Err))
@@ -210,6 +212,7 @@ impl Agent {
             function: function.clone(),
             began: Instant::now(),
             timeout,
+            creates: op.creates(),
             done: AtomicBool::new(false),
             notify: Notify::default(),
             state: Mutex::default(),
@@ -273,6 +276,7 @@ impl Agent {
         });
         let mut state = call.state.lock();
         match outcome {
+            Ok(_) if call.creates => {}
             Ok(reply) => state.reply = Some(Box::new(reply)),
             Err(error) => state.error = Some(Box::new(error)),
         }

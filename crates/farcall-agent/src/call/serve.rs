@@ -79,6 +79,11 @@ impl Responder {
         self.created.is_some()
     }
 
+    /// Whether the caller has cancelled the call.
+    pub fn is_cancelled(&self) -> bool {
+        self.call.is_some_and(|call| self.peer.cancelled.lock().contains(&call))
+    }
+
     /// Says that the function is about to run, so that the caller's next may start.
     pub fn started(&mut self) {
         let (agent, peer) = (&self.agent, &self.peer);
@@ -202,7 +207,7 @@ impl Agent {
     /// Runs a request that has been given a thread and whose `lane` is shut behind it.
     pub(crate) fn begin(&self, mut request: Request, lane: Option<Lane>) {
         let (op, _, message, responder) = &mut *request.0;
-        if responder.call.is_some_and(|call| responder.peer.cancelled.lock().contains(&call)) {
+        if responder.is_cancelled() {
             responder.gate = lane;
             return request.refuse(Error::Cancelled.into());
         }

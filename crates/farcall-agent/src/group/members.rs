@@ -251,7 +251,7 @@ impl Agent {
                 self.seek_rank_zero();
             }
         }
-        self.fail_calls(Some(peer.id), &Error::Lost(departure));
+        self.fail_calls(Some(peer.id), &if self.is_leaving() { Error::Stopped } else { Error::Lost(departure) });
         self.refs_changed();
         self.transfers.changed.notify();
         self.changed.notify();

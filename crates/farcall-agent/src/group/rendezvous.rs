@@ -50,7 +50,8 @@ enum Setback {
 
 impl From<io::Error> for Setback {
     fn from(error: io::Error) -> Self {
-        Self::Waiting(format!("the store, which rank 0 or the launcher hosts ({error})"))
+        let waiting = |error| Self::Waiting(format!("the store, which rank 0 or the launcher hosts ({error})"));
+        error.downcast::<Error>().map_or_else(waiting, Self::Fatal)
     }
 }
 
@@ -187,10 +188,7 @@ impl Agent {
                 Err(Error::Start(format!("{} cannot join rank 0: {violation}", self.card.name)).into())
             }
             (Some((card, true)), _) => Ok(Some(card)),
-            (Some((card, false)), _) => match self.is_alive(&card) {
-                Err(fatal @ Setback::Fatal(_)) => Err(fatal),
-                _ => Ok(None),
-            },
+            (Some((card, false)), _) => self.is_alive(&card).map(|_| None),
             (None, None) => Ok(None),
         }
     }

@@ -1,0 +1,361 @@
+//! The agent's methods, and how a Python call becomes a request.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use compact_str::CompactString;
+use farcall_agent::{Agent, Call, Change, Direction, Error, Event, Invocation, Ref, Target};
+use farcall_proto::WorkerId;
+use farcall_proto::card::Card;
+use farcall_proto::envelope::{Format, Op};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString, PyTuple};
+use pyo3::{IntoPyObjectExt, intern};
+
+use crate::autograd::{self, PyContext};
+use crate::errors::OrRaise;
+use crate::host::{GATHER, clean_up, keep, kept, report};
+use crate::interpreter::{ExitGuard, attach, interrupt_with};
+use crate::promise::{Promise, outcome};
+use crate::reference::Reference;
+use crate::values::{Encoded, Encoder, overridden};
+
+/// How long asking for the members may wait to learn whether each is alive.
+const ROLL_CALL: Duration = Duration::from_secs(1);
+
+/// A timeout as torch gives it: zero for none, and -1 (or `None`) for the agent's default.
+#[derive(Clone, Copy)]
+pub struct Seconds(Option<Option<Duration>>);
+
+impl<'py> FromPyObject<'_, 'py> for Seconds {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        match value.extract::<Option<f64>>()?.unwrap_or(-1.0) {
+            -1.0 => Ok(Self(None)),
+            0.0 => Ok(Self(Some(None))),
+            seconds @ 0.0.. => Ok(Self(Some(Duration::try_from_secs_f64(seconds).ok()))),
+            other => Err(PyValueError::new_err(format!("a timeout must be positive, or 0 for none, not {other}"))),
+        }
+    }
+}
+
+impl Seconds {
+    pub fn or_default(self, agent: &Agent) -> Option<Duration> {
+        self.0.unwrap_or_else(|| agent.timeout())
+    }
+
+    pub fn or_none(self) -> Option<Duration> {
+        self.0.flatten()
+    }
+}
+
+pub fn worker_of(card: &Card) -> (String, u32) {
+    (card.name.clone(), card.id.rank)
+}
+
+/// All of a call but its function and arguments.
+pub struct Plan<'a> {
+    pub agent: &'a Arc<Agent>,
+    pub to: WorkerId,
+    pub op: Op,
+    pub subject: Option<&'a Ref>,
+    pub timeout: Option<Duration>,
+}
+
+impl Plan<'_> {
+    /// A string in place of the function names a method of the subject, or else an exposed function.
+    fn encode(
+        &self,
+        function: &Bound<'_, PyAny>,
+        args: &Bound<'_, PyAny>,
+        kwargs: &Bound<'_, PyAny>,
+    ) -> PyResult<(CompactString, Encoded)> {
+        let py = function.py();
+        let args = match args.cast::<PyTuple>() {
+            Ok(args) => args.clone(),
+            Err(_) if args.is_none() => PyTuple::empty(py),
+            Err(_) => PyTuple::new(py, args.try_iter()?.collect::<PyResult<Vec<_>>>()?)?,
+        };
+        let kwargs = if kwargs.is_truthy()? { Some(py.get_type::<PyDict>().call1((kwargs,))?) } else { None };
+        let scope = autograd::scope(py, self.agent)?;
+        let encoder =
+            |format| Encoder { agent: self.agent, format, direction: Direction::Request, scope, subject: self.subject };
+        let name = match function.cast::<PyString>() {
+            Ok(name) if self.subject.is_some() => name.to_str()?.into(),
+            Ok(name) if kwargs.is_none() => return Ok((name.to_str()?.into(), encoder(Format::Packed).encode(&args)?)),
+            Ok(_) => return Err(PyTypeError::new_err("a call by name takes only positional arguments")),
+            Err(_) if function.is_callable() => label(function),
+            Err(_) => {
+                return Err(PyTypeError::new_err("function should be callable, or be the name of an exposed function"));
+            }
+        };
+        Ok((name, encoder(Format::Pickle).encode(&overridden((function, args, kwargs).into_bound_py_any(py)?)?)?))
+    }
+
+    fn invocation<'e>(
+        &self,
+        py: Python<'_>,
+        function: CompactString,
+        encoded: &'e Encoded,
+    ) -> PyResult<Invocation<'e>> {
+        Ok(Invocation {
+            to: self.to,
+            op: self.op.clone(),
+            function,
+            message: encoded.outgoing(py)?,
+            timeout: self.timeout,
+        })
+    }
+
+    pub fn call<'py>(
+        self,
+        function: &Bound<'py, PyAny>,
+        args: &Bound<'py, PyAny>,
+        kwargs: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, _guard) = (function.py(), ExitGuard::new());
+        let (name, encoded) = self.encode(function, args, kwargs)?;
+        let invocation = self.invocation(py, name, &encoded)?;
+        outcome(py, self.agent, py.detach(|| self.agent.call(invocation)))
+    }
+
+    /// Giving up the GIL for a small message would cost more than sending it.
+    fn send<T: Send>(
+        &self,
+        (function, args, kwargs): (&Bound<'_, PyAny>, &Bound<'_, PyAny>, &Bound<'_, PyAny>),
+        send: impl FnOnce(Invocation<'_>) -> Result<T, Error> + Send,
+    ) -> PyResult<T> {
+        let (py, _guard) = (function.py(), ExitGuard::new());
+        let (name, encoded) = self.encode(function, args, kwargs)?;
+        let invocation = self.invocation(py, name, &encoded)?;
+        if self.agent.is_quick(self.to, &invocation.message) {
+            send(invocation)
+        } else {
+            py.detach(|| send(invocation))
+        }
+        .or_raise(py)
+    }
+
+    pub fn start(
+        self,
+        future: Py<PyAny>,
+        function: &Bound<'_, PyAny>,
+        args: &Bound<'_, PyAny>,
+        kwargs: &Bound<'_, PyAny>,
+    ) -> PyResult<Promise> {
+        let call = self.send((function, args, kwargs), |invocation| self.agent.start(invocation))?;
+        Ok(Promise::of(self.agent, call, future))
+    }
+
+    pub fn create(
+        self,
+        function: &Bound<'_, PyAny>,
+        args: &Bound<'_, PyAny>,
+        kwargs: &Bound<'_, PyAny>,
+    ) -> PyResult<Reference> {
+        let (call, handle) = self.send((function, args, kwargs), |invocation| self.agent.create(invocation))?;
+        Ok(Reference::created(call, handle))
+    }
+}
+
+/// What status and errors call a function.
+fn label(function: &Bound<'_, PyAny>) -> CompactString {
+    let py = function.py();
+    let name =
+        function.getattr(intern!(py, "__qualname__")).or_else(|_| function.get_type().qualname().map(Bound::into_any));
+    name.ok().and_then(|name| Some(name.cast::<PyString>().ok()?.to_str().ok()?.into())).unwrap_or_default()
+}
+
+/// One worker's agent.
+#[pyclass(frozen, name = "Agent", module = "farcall._native")]
+pub struct PyAgent(pub Arc<Agent>);
+
+impl PyAgent {
+    fn find(&self, to: &Bound<'_, PyAny>) -> PyResult<Arc<Card>> {
+        let py = to.py();
+        let named;
+        let target = if let Ok(name) = to.cast::<PyString>() {
+            Target::Name(name.to_str()?)
+        } else if let Ok(name) = to.getattr(intern!(py, "name")).and_then(|name| Ok(name.cast_into::<PyString>()?)) {
+            named = name;
+            Target::Name(named.to_str()?)
+        } else {
+            Target::Rank(to.extract().map_err(|_| {
+                PyValueError::new_err(format!(
+                    "Cannot get WorkerInfo from name {to}: give a name, a rank or a WorkerInfo"
+                ))
+            })?)
+        };
+        let known = if self.0.is_stopped() { None } else { self.0.lookup(target) };
+        known.map_or_else(|| py.detach(|| self.0.find(target)).or_raise(py), Ok)
+    }
+
+    fn plan(&self, to: &Bound<'_, PyAny>, op: Op, timeout: Seconds) -> PyResult<Plan<'_>> {
+        Ok(Plan { agent: &self.0, to: self.find(to)?.id, op, subject: None, timeout: timeout.or_default(&self.0) })
+    }
+
+    fn deposit(
+        &self,
+        key: &str,
+        to: WorkerId,
+        value: &Bound<'_, PyAny>,
+        timeout: Option<Duration>,
+    ) -> PyResult<Arc<Call>> {
+        let py = value.py();
+        // A barrier needs no pickle, so Rust workers can take part.
+        let format = if value.is_none() { Format::Packed } else { Format::Pickle };
+        let encoder = Encoder {
+            agent: &self.0,
+            format,
+            direction: Direction::Request,
+            scope: autograd::scope(py, &self.0)?,
+            subject: None,
+        };
+        let encoded = encoder.encode(&(key, value).into_bound_py_any(py)?)?;
+        let invocation =
+            Invocation { to, op: Op::Service, function: GATHER.into(), message: encoded.outgoing(py)?, timeout };
+        py.detach(|| self.0.start(invocation)).or_raise(py)
+    }
+}
+
+#[pymethods]
+impl PyAgent {
+    fn call<'py>(
+        &self,
+        to: &Bound<'py, PyAny>,
+        function: &Bound<'py, PyAny>,
+        args: &Bound<'py, PyAny>,
+        kwargs: &Bound<'py, PyAny>,
+        timeout: Seconds,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        self.plan(to, Op::Call, timeout)?.call(function, args, kwargs)
+    }
+
+    fn start(
+        &self,
+        future: Py<PyAny>,
+        to: &Bound<'_, PyAny>,
+        function: &Bound<'_, PyAny>,
+        args: &Bound<'_, PyAny>,
+        kwargs: &Bound<'_, PyAny>,
+        timeout: Seconds,
+    ) -> PyResult<Promise> {
+        self.plan(to, Op::Call, timeout)?.start(future, function, args, kwargs)
+    }
+
+    fn remote(
+        &self,
+        to: &Bound<'_, PyAny>,
+        function: &Bound<'_, PyAny>,
+        args: &Bound<'_, PyAny>,
+        kwargs: &Bound<'_, PyAny>,
+        timeout: Seconds,
+    ) -> PyResult<Reference> {
+        self.plan(to, Op::Create, timeout)?.create(function, args, kwargs)
+    }
+
+    fn own(&self, py: Python<'_>, value: Py<PyAny>) -> PyResult<Reference> {
+        self.0.own(keep(Ok(value))).map(Reference::from).or_raise(py)
+    }
+
+    fn promise(&self) -> Promise {
+        Promise::manual(&self.0)
+    }
+
+    /// The name and rank of a worker, or of this one. One that has gone from a dynamic group is an error.
+    fn worker(&self, to: Option<&Bound<'_, PyAny>>) -> PyResult<(String, u32)> {
+        let Some(to) = to else { return Ok(worker_of(self.0.card())) };
+        let card = self.find(to)?;
+        if card.size.is_none() {
+            self.0.check_member(card.id).or_raise(to.py())?;
+        }
+        Ok(worker_of(&card))
+    }
+
+    /// The live members. With `verify`, links are opened to find those that have died unseen.
+    fn members(&self, py: Python<'_>, verify: bool) -> PyResult<Vec<(String, u32)>> {
+        if verify {
+            py.detach(|| self.0.watch_all(ROLL_CALL)).or_raise(py)?;
+        }
+        Ok(self.0.members().iter().map(|card| worker_of(card)).collect())
+    }
+
+    /// Has `observer(name, rank, kind, cause)` called after each change in the group.
+    fn observe(&self, py: Python<'_>, observer: Py<PyAny>) -> PyResult<()> {
+        self.0.observe(move |Event { card, change }| {
+            let (kind, cause) = match &change {
+                Change::Joined => ("joined", None),
+                Change::Gone(departure) => (if departure.orderly { "left" } else { "lost" }, Some(&departure.cause)),
+            };
+            Python::attach(|py| {
+                report(py, observer.call1(py, (&card.name, card.id.rank, kind, cause)));
+                clean_up(py);
+            });
+        });
+        self.members(py, true).map(drop)
+    }
+
+    /// The other members' values by name. `timeout` bounds the whole, and by default only each delivery.
+    fn gather(
+        &self,
+        py: Python<'_>,
+        value: Py<PyAny>,
+        names: Option<Vec<String>>,
+        timeout: Seconds,
+    ) -> PyResult<Vec<(String, Py<PyAny>)>> {
+        let deadline = timeout.or_none().and_then(|timeout| Instant::now().checked_add(timeout));
+        let deposit = |key: &str, to| {
+            attach(|py| self.deposit(key, to, value.bind(py), timeout.or_default(&self.0)).map_err(interrupt_with))
+        };
+        let values = py.detach(|| self.0.gather(names.as_deref(), deadline, deposit)).or_raise(py)?;
+        Ok(values
+            .iter()
+            .filter_map(|(card, value)| Some((card.name.clone(), kept(value).as_ref().ok()?.clone_ref(py))))
+            .collect())
+    }
+
+    /// Lets requests run.
+    fn serve(&self) {
+        self.0.serve();
+    }
+
+    fn shutdown(&self, py: Python<'_>, graceful: bool, timeout: Seconds) -> PyResult<()> {
+        py.detach(|| self.0.shutdown(graceful, timeout.or_none())).or_raise(py)
+    }
+
+    #[getter]
+    fn is_stopped(&self) -> bool {
+        self.0.is_stopped()
+    }
+
+    #[getter]
+    fn timeout(&self) -> f64 {
+        self.0.timeout().map_or(0.0, |timeout| timeout.as_secs_f64())
+    }
+
+    #[setter]
+    fn set_timeout(&self, timeout: Seconds) {
+        self.0.set_timeout(timeout.or_default(&self.0));
+    }
+
+    /// What this worker is doing, as JSON.
+    fn status(&self) -> String {
+        serde_json::to_string(&self.0.status()).expect("a status has only string keys")
+    }
+
+    /// Notes a message whose tensors are about to be used, and gives their context if it has not ended.
+    fn witness(&self, context: u64, message: autograd::Stamp) -> Option<PyContext> {
+        self.0.witness(autograd::from_stamp(message));
+        self.0.context(context).ok().map(|context| PyContext::new(&self.0, &context))
+    }
+
+    fn open_context(&self, py: Python<'_>) -> PyResult<PyContext> {
+        self.0.open_context().map(|context| PyContext::new(&self.0, &context)).or_raise(py)
+    }
+
+    fn context(&self, py: Python<'_>, number: u64) -> PyResult<PyContext> {
+        self.0.context(number).map(|context| PyContext::new(&self.0, &context)).or_raise(py)
+    }
+}

@@ -1,0 +1,202 @@
+//! Autograd contexts and passes for Python, which walks torch's graph and runs its engine.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use farcall_agent::{Agent, Context, Direction, Error, Graph, Pass};
+use farcall_proto::WorkerId;
+use farcall_proto::backward::{Edge, MessageId};
+use farcall_proto::envelope::{Fault, FaultKind, Format};
+use pyo3::exceptions::PyException;
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use crate::errors::{OrRaise, exception};
+use crate::hooks::hooks;
+use crate::interpreter::{attach, interrupt_with, take_interruption};
+use crate::values::{Encoder, Scope, decode};
+
+thread_local! {
+    static CURRENT: RefCell<Option<PyContext>> = const { RefCell::new(None) };
+}
+
+/// A message's id in Python: its time, and its sender's rank and incarnation.
+pub type Stamp = (u64, u32, u64);
+
+fn to_stamp(MessageId { time, sender }: MessageId) -> Stamp {
+    (time, sender.rank, sender.incarnation)
+}
+
+pub fn from_stamp((time, rank, incarnation): Stamp) -> MessageId {
+    MessageId { time, sender: WorkerId { rank, incarnation } }
+}
+
+/// This worker's part of an autograd context.
+#[pyclass(frozen, name = "Context", module = "farcall._native")]
+#[derive(Clone)]
+pub struct PyContext {
+    agent: Arc<Agent>,
+    context: Arc<Context>,
+}
+
+impl PyContext {
+    pub fn new(agent: &Arc<Agent>, context: &Arc<Context>) -> Self {
+        Self { agent: agent.clone(), context: context.clone() }
+    }
+}
+
+/// The context that the calling thread's calls carry.
+#[pyfunction]
+pub fn current_context() -> Option<PyContext> {
+    CURRENT.with_borrow(Clone::clone).filter(|current| !current.agent.is_stopped())
+}
+
+#[pyfunction]
+pub fn set_current_context(context: Option<&PyContext>) {
+    drop(CURRENT.replace(context.cloned()));
+}
+
+pub fn enter(context: PyContext) {
+    drop(CURRENT.replace(Some(context)));
+}
+
+/// What a request from this thread says about autograd.
+pub fn scope(py: Python<'_>, agent: &Arc<Agent>) -> PyResult<Scope> {
+    let Some(current) = current_context().filter(|current| Arc::ptr_eq(&current.agent, agent)) else { return Ok(None) };
+    Ok(Some((current.context, hooks(py).is_grad_enabled.call0(py)?.is_truthy(py)?)))
+}
+
+#[pymethods]
+impl PyContext {
+    #[getter]
+    fn id(&self) -> u64 {
+        self.context.id().number
+    }
+
+    /// What Python records in the context.
+    #[getter]
+    fn state(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        if self.context.state.get().is_none() {
+            let _lost_race = self.context.state.set(Arc::new(hooks(py).context_state.call0(py)?));
+        }
+        let state = self.context.state.get().and_then(|state| state.downcast_ref::<Py<PyAny>>());
+        Ok(state.expect("it has just been set").clone_ref(py))
+    }
+
+    /// The ranks that this worker has called within the context.
+    #[getter]
+    fn callees(&self) -> Vec<u32> {
+        self.context.callees()
+    }
+
+    /// A new message's id.
+    fn stamp(&self) -> Stamp {
+        to_stamp(self.agent.stamp())
+    }
+
+    /// Ends the context, if it has not ended.
+    fn release(&self) {
+        drop(self.agent.release_context(self.id()));
+    }
+
+    fn backward(&self, py: Python<'_>, roots: Vec<Py<PyAny>>, retain_graph: bool) -> PyResult<()> {
+        let outcome = py.detach(|| self.agent.backward(&self.context, retain_graph, |pass| graph(pass, roots)));
+        take_interruption().map_or_else(|| outcome.or_raise(py), Err)
+    }
+}
+
+/// The routing of one backward pass on this worker.
+#[pyclass(frozen, name = "Pass", module = "farcall._native")]
+pub struct PyPass(Arc<Pass>);
+
+#[pymethods]
+impl PyPass {
+    #[getter]
+    fn context(&self) -> PyContext {
+        PyContext::new(self.0.agent(), self.0.context())
+    }
+
+    /// How long any one wait may take, in seconds.
+    #[getter]
+    fn timeout(&self) -> Option<f64> {
+        self.0.agent().timeout().map(|timeout| timeout.as_secs_f64())
+    }
+
+    /// The slots of a received message whose gradients its sender waits for.
+    fn owed(&self, message: Stamp) -> Vec<u32> {
+        self.0.owed(from_stamp(message))
+    }
+
+    /// Returns a message's gradients to its sender.
+    fn send(&self, message: Stamp, was_reply: bool, gradients: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, agent, message) = (gradients.py(), self.0.agent(), from_stamp(message));
+        let direction = if was_reply { Direction::Request } else { Direction::Reply };
+        let encoded =
+            Encoder { agent, format: Format::Pickle, direction, scope: None, subject: None }.encode(gradients)?;
+        let outgoing = encoded.outgoing(py)?;
+        py.detach(|| self.0.send(message, direction, outgoing)).map_err(|error| self.failed(py, error))
+    }
+
+    /// Waits for the gradients of a message that this worker sent.
+    fn receive<'py>(&self, py: Python<'py>, message: Stamp) -> PyResult<Bound<'py, PyAny>> {
+        let gradients = py.detach(|| self.0.receive(from_stamp(message))).map_err(|error| self.failed(py, error))?;
+        decode(py, self.0.agent(), gradients)
+    }
+}
+
+impl PyPass {
+    /// A loss is recorded as such before it becomes an exception in the engine, so that the leader raises it as one.
+    fn failed(&self, py: Python<'_>, error: Error) -> PyErr {
+        if matches!(error, Error::Lost(_)) {
+            self.0.fail(error.clone().into());
+        }
+        exception(py, error)
+    }
+}
+
+struct PyGraph {
+    pass: Arc<Pass>,
+    share: Py<PyAny>,
+}
+
+fn fault(py: Python<'_>, pass: &Pass, error: PyErr) -> Fault {
+    let card = pass.agent().card();
+    let traceback = error.traceback(py).and_then(|traceback| traceback.format().ok()).unwrap_or_default();
+    let text =
+        format!("Error on Node {}: {}\n\nRaised on {}:\n{traceback}{error}", card.id.rank, error.value(py), card.name);
+    if !error.is_instance_of::<PyException>(py) && crate::interpreter::is_main_thread() {
+        interrupt_with(error);
+    }
+    pass.failure().cloned().unwrap_or_else(|| Fault::new(FaultKind::Handler, text))
+}
+
+pub fn graph(pass: &Arc<Pass>, roots: Vec<Py<PyAny>>) -> Result<Arc<dyn Graph>, Fault> {
+    attach(|py| match hooks(py).graph.call1(py, (PyPass(pass.clone()), roots)) {
+        Ok(share) => Ok(Arc::new(PyGraph { pass: pass.clone(), share }) as Arc<dyn Graph>),
+        Err(error) => Err(fault(py, pass, error)),
+    })
+}
+
+impl Graph for PyGraph {
+    fn walk(&self, edges: &[Edge]) -> Result<Vec<Edge>, Fault> {
+        let edges: Vec<_> = edges.iter().map(|edge| (to_stamp(edge.message), edge.slot)).collect();
+        attach(|py| {
+            let reached = self
+                .share
+                .call_method1(py, intern!(py, "walk"), (edges,))
+                .and_then(|reached| reached.extract::<Vec<(Stamp, u32)>>(py));
+            let edge = |(message, slot)| Edge { message: from_stamp(message), slot };
+            Ok(reached.map_err(|error| fault(py, &self.pass, error))?.into_iter().map(edge).collect())
+        })
+    }
+
+    fn run(&self, gates: &[MessageId], retain_graph: bool) -> Result<(), Fault> {
+        let gates: Vec<_> = gates.iter().copied().map(to_stamp).collect();
+        attach(|py| {
+            self.share
+                .call_method1(py, intern!(py, "run"), (gates, retain_graph))
+                .map(drop)
+                .map_err(|error| fault(py, &self.pass, error))
+        })
+    }
+}

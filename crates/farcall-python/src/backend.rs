@@ -1,0 +1,171 @@
+//! Starts agents from Python's options, over Python's stores and carriers.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farcall_agent::{Agent, Carrier, Config, Inlet, Settings, Store, status};
+use farcall_link::RegistryError;
+use farcall_link::transport::tcp;
+use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::agent::{PyAgent, Seconds};
+use crate::channel::PyChannel;
+use crate::errors::OrRaise;
+use crate::host::PyHost;
+use crate::interpreter::{attach, interrupt_with};
+use crate::values::parse_device;
+
+/// The fields of `farcall.rpc._config.Config`.
+#[derive(FromPyObject)]
+pub struct Options {
+    name: String,
+    rank: u32,
+    world_size: Option<u32>,
+    threads: usize,
+    timeout: Seconds,
+    store_host: Option<String>,
+    listen: Option<String>,
+    advertise: Option<String>,
+    peer_timeout: Option<f64>,
+    transports: Option<Vec<String>>,
+    channels: Option<Vec<String>>,
+    extra_channels: Vec<PyChannel>,
+    devices: Vec<String>,
+    device_maps: BTreeMap<String, Vec<(String, String)>>,
+}
+
+impl Options {
+    fn into_config(self, py: Python<'_>) -> PyResult<Config> {
+        let mut settings = Settings::from_env().or_raise(py)?;
+        let network = &mut settings.network;
+        network.store_host = self.store_host;
+        network.listen = self.listen.or(network.listen.take());
+        network.advertise = self.advertise.or(network.advertise.take());
+        if let Some(seconds) = self.peer_timeout {
+            let valid = Duration::try_from_secs_f64(seconds.min(1e9)).ok().filter(|_| seconds >= 1e-3);
+            settings.peer_timeout =
+                valid.ok_or_else(|| PyValueError::new_err(format!("peer_timeout must be positive, not {seconds}")))?;
+        }
+        let mut config = Config::new(self.name, self.rank, self.world_size, settings).or_raise(py)?;
+        (config.threads, config.timeout) = (self.threads, self.timeout.or_none());
+        let bad =
+            |option: &'static str| move |error: RegistryError| PyValueError::new_err(format!("{option}: {error}"));
+        self.extra_channels
+            .into_iter()
+            .try_for_each(|channel| config.channels.register(Arc::new(channel)))
+            .map_err(bad("channels"))?;
+        self.transports.map_or(Ok(()), |names| config.transports.select(&names)).map_err(bad("_transports"))?;
+        self.channels.map_or(Ok(()), |names| config.channels.select(&names)).map_err(bad("_channels"))?;
+        config.devices = self.devices.iter().map(|device| parse_device(device)).collect::<PyResult<_>>()?;
+        for (callee, pairs) in self.device_maps {
+            let pairs = pairs.iter().map(|(source, target)| Ok((parse_device(source)?, parse_device(target)?)));
+            config.device_maps.insert(callee, pairs.collect::<PyResult<_>>()?);
+        }
+        Ok(config)
+    }
+}
+
+/// A Python object whose methods the agent's threads call.
+struct Foreign(Py<PyAny>);
+
+impl Foreign {
+    /// `OSError` is a failure that may pass. Ctrl-C, or a fault that will not, must end the wait that this is part of.
+    fn call<T>(&self, call: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> io::Result<T> {
+        attach(|py| {
+            call(self.0.bind(py)).map_err(|error| match error.is_instance_of::<PyOSError>(py) {
+                true => io::Error::other(error.value(py).to_string()),
+                false => io::Error::other(interrupt_with(error)),
+            })
+        })
+    }
+}
+
+impl Store for Foreign {
+    fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
+        self.call(|store| store.call_method1("get", (key,))?.extract())
+    }
+
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.call(|store| store.call_method1("set", (key, value)).map(drop))
+    }
+
+    fn compare_set(&self, key: &str, expected: Option<&[u8]>, value: &[u8]) -> io::Result<bool> {
+        self.call(|store| store.call_method1("compare_set", (key, expected, value))?.extract())
+    }
+}
+
+impl Carrier for Foreign {
+    fn send(&self, to: u32, bytes: &[u8]) -> io::Result<()> {
+        crate::interpreter::enter(|py| self.0.call1(py, (to, PyBytes::new(py, bytes))).map(drop)).map_err(|error| {
+            tracing::warn!("the backend cannot send to rank {to}: {error}");
+            io::Error::other(error.to_string())
+        })
+    }
+}
+
+/// Starts an agent, and waits until it has joined its group through `store`.
+#[pyfunction]
+pub fn join(py: Python<'_>, options: Options, store: Py<PyAny>) -> PyResult<PyAgent> {
+    let config = options.into_config(py)?;
+    py.detach(|| Agent::join(config, Arc::new(PyHost), Arc::new(Foreign(store)))).map(PyAgent).or_raise(py)
+}
+
+/// Starts an agent whose bytes go to `send(rank, data)`.
+#[pyfunction]
+pub fn carry(py: Python<'_>, options: Options, names: Vec<String>, send: Py<PyAny>) -> PyResult<(PyAgent, PyInlet)> {
+    let config = options.into_config(py)?;
+    let (agent, inlet) =
+        py.detach(|| Agent::carried(config, Arc::new(PyHost), &names, Arc::new(Foreign(send)))).or_raise(py)?;
+    Ok((PyAgent(agent), PyInlet(inlet)))
+}
+
+/// Where a backend hands in the bytes that have come.
+#[pyclass(frozen, name = "Inlet", module = "farcall._native")]
+pub struct PyInlet(Inlet);
+
+#[pymethods]
+impl PyInlet {
+    fn deliver(&self, py: Python<'_>, rank: u32, data: &[u8]) -> PyResult<()> {
+        Ok(py.detach(|| self.0.deliver(rank, data))?)
+    }
+
+    fn lose(&self, rank: u32) {
+        self.0.lose(rank);
+    }
+}
+
+/// Asks each worker that `store` lists what it is doing, and gives the answers as JSON.
+#[pyfunction]
+pub fn survey(py: Python<'_>, store: Py<PyAny>, store_host: Option<String>, timeout: Seconds) -> PyResult<String> {
+    let mut settings = Settings::from_env().map_err(|error| PyRuntimeError::new_err(error.to_string()))?;
+    settings.network.store_host = store_host;
+    let limit = timeout.or_none().unwrap_or(Duration::from_secs(1 << 30));
+    let answers = py.detach(|| status::survey(Arc::new(Foreign(store)), &settings, limit)).or_raise(py)?;
+    let describe = |(card, answer): (farcall_proto::card::Card, Result<status::Status, String>)| {
+        let (status, error) = (answer.as_ref().ok(), answer.as_ref().err());
+        serde_json::json!({"name": card.name, "rank": card.id.rank, "host": card.hostname, "status": status, "error": error})
+    };
+    Ok(serde_json::Value::from_iter(answers.into_iter().map(describe)).to_string())
+}
+
+/// Raises unless `name` can be a worker's name.
+#[pyfunction]
+pub fn check_name(name: &str) -> PyResult<()> {
+    farcall_proto::card::check_name(name).map_err(PyRuntimeError::new_err)
+}
+
+/// Whether `host` is `localhost` or a loopback address.
+#[pyfunction]
+pub fn is_loopback_name(host: &str) -> bool {
+    tcp::is_loopback_name(host)
+}
+
+/// Equal for workers that farcall takes to be on one host.
+#[pyfunction]
+pub fn host_id() -> String {
+    farcall_link::transport::shm::host_id()
+}

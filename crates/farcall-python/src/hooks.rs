@@ -1,0 +1,57 @@
+//! Everything in Python that Rust calls. `farcall/rpc/_hooks.py` supplies it, and documents each entry.
+
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyFrozenSet, PyTuple, PyType};
+
+#[derive(FromPyObject)]
+pub struct Hooks {
+    pub tensor_type: Py<PyType>,
+    pub plain_dtypes: Py<PyFrozenSet>,
+    pub to_dlpack: Py<PyAny>,
+    pub from_dlpack: Py<PyAny>,
+    pub reduce_tensor: Py<PyAny>,
+    pub locate_tensor: Py<PyAny>,
+    pub device_block: Py<PyAny>,
+    pub view_block: Py<PyAny>,
+
+    pub new_pickler: Py<PyAny>,
+    pub loads: Py<PyAny>,
+    pub reducers: Py<PyDict>,
+    pub tensor_at: Py<PyAny>,
+    pub reference_at: Py<PyAny>,
+    pub reference_type: Py<PyType>,
+    pub wrap_reference: Py<PyAny>,
+
+    pub exposed: Py<PyDict>,
+    pub coroutine_type: Py<PyType>,
+    pub new_variables: Py<PyAny>,
+    pub answer_later: Py<PyAny>,
+    pub cancel_handler: Py<PyAny>,
+    pub is_grad_enabled: Py<PyAny>,
+    pub set_grad_enabled: Py<PyAny>,
+    pub thread_state_probes: Py<PyTuple>,
+    pub clean_thread: Py<PyAny>,
+
+    pub describe_error: Py<PyAny>,
+    pub remote_error: Py<PyAny>,
+    pub unpickling_error: Py<PyAny>,
+    pub lost_error: Py<PyAny>,
+    pub cancelled_error: Py<PyAny>,
+
+    pub context_state: Py<PyAny>,
+    pub recorder: Py<PyAny>,
+    pub graph: Py<PyAny>,
+}
+
+static HOOKS: PyOnceLock<Hooks> = PyOnceLock::new();
+
+/// Takes the hooks, once.
+#[pyfunction]
+pub fn connect(py: Python<'_>, hooks: Hooks) {
+    let _ = HOOKS.set(py, hooks);
+}
+
+pub fn hooks(py: Python<'_>) -> &'static Hooks {
+    HOOKS.get(py).expect("importing farcall.rpc connects the hooks before anything can use them")
+}

@@ -1,0 +1,284 @@
+//! Runs the requests that come to a Python worker.
+
+use std::sync::Arc;
+
+use compact_str::CompactString;
+use farcall_agent::{Direction, Graph, Host, Incoming, Outgoing, Pass, Ref, Request, Responder, Value};
+use farcall_proto::WorkerId;
+use farcall_proto::envelope::{Fault, FaultKind, Format, Op};
+use parking_lot::Mutex;
+use pyo3::exceptions::{PyLookupError, PyRuntimeError};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString, PyTuple};
+use pyo3::{ffi, intern};
+
+use crate::autograd::{self, PyContext};
+use crate::errors::{Failure, OrRaise};
+use crate::hooks::hooks;
+use crate::interpreter::{self, ExitGuard};
+use crate::values::{Encoder, Scope, decode};
+
+/// The name of the service that posts a value to a gather.
+pub const GATHER: &str = "farcall.gather";
+
+/// What a Python worker keeps as a reference's value: the function's result, or what it raised.
+pub type Kept = Result<Py<PyAny>, Failure>;
+
+pub fn keep(outcome: Kept) -> Value {
+    Arc::new(outcome)
+}
+
+pub fn kept(value: &Value) -> &Kept {
+    value.downcast_ref().expect("a Python worker keeps nothing else")
+}
+
+pub struct PyHost;
+
+impl Host for PyHost {
+    fn serve(&self, request: Request) {
+        let (op, function, message, responder) = request.open();
+        let answer = Answer { responder, function, format: message.format, scope: message.context.clone() };
+        Python::attach(|py| {
+            answer.run(py, &op, message);
+            clean_up(py);
+        });
+    }
+
+    fn enter(&self, work: &mut dyn FnMut()) {
+        interpreter::enter(|_| work());
+    }
+
+    fn retire_thread(&self) {
+        interpreter::retire();
+    }
+
+    fn is_interruptible(&self) -> bool {
+        interpreter::is_main_thread()
+    }
+
+    fn interrupted(&self) -> bool {
+        interpreter::check_signals()
+    }
+
+    fn cancel(&self, caller: WorkerId, call: u64) {
+        Python::attach(|py| report(py, hooks(py).cancel_handler.call1(py, ((caller.rank, caller.incarnation, call),))));
+    }
+
+    fn graph(&self, pass: &Arc<Pass>) -> Result<Arc<dyn Graph>, Fault> {
+        autograd::graph(pass, Vec::new())
+    }
+}
+
+/// Shows an exception that there is nobody to raise to.
+pub fn report<T>(py: Python<'_>, outcome: PyResult<T>) {
+    if let Err(error) = outcome {
+        error.write_unraisable(py, None);
+    }
+}
+
+/// Undoes whatever user code left in the thread's state, so that the next job starts clean.
+pub fn clean_up(py: Python<'_>) {
+    autograd::set_current_context(None);
+    let hooks = hooks(py);
+    let holds = |probe: &Bound<'_, PyAny>| probe.call0().and_then(|answer| answer.is_truthy()).unwrap_or(true);
+    if !holds(hooks.is_grad_enabled.bind(py)) || hooks.thread_state_probes.bind(py).iter().any(|probe| holds(&probe)) {
+        report(py, hooks.clean_thread.call0(py));
+    }
+}
+
+/// A call that has not been answered, and how its answer must be encoded.
+struct Answer {
+    responder: Responder,
+    function: CompactString,
+    format: Format,
+    scope: Scope,
+}
+
+type Invocation<'py> = (Bound<'py, PyAny>, Bound<'py, PyTuple>, Option<Bound<'py, PyDict>>);
+
+impl Answer {
+    fn run(mut self, py: Python<'_>, op: &Op, message: Incoming) {
+        let subject = op.subject().and_then(|_| message.refs.first()).and_then(Ref::value);
+        let subject = match subject.transpose() {
+            Ok(subject) => subject,
+            Err(error) => return self.fail(py, Failure { fault: error.into(), pickle: Vec::new() }),
+        };
+        let subject = match subject.as_ref().map(kept) {
+            Some(Err(failure)) => return self.fail(py, failure.clone()),
+            Some(Ok(value)) if *op == Op::Fetch && (message.body.is_empty() || self.format == Format::Packed) => {
+                return self.succeed(value.bind(py));
+            }
+            Some(Ok(value)) => Some(value.bind(py)),
+            None => None,
+        };
+        if *op == Op::Service && self.function == GATHER {
+            return match self.post(py, message) {
+                Ok(()) => self.succeed(py.None().bind(py)),
+                Err(error) => self.raise(py, error, FaultKind::Arguments),
+            };
+        }
+        let (function, args, kwargs) = match self.invocation(py, subject, message) {
+            Ok(invocation) => invocation,
+            Err((error, kind)) => return self.raise(py, error, kind),
+        };
+        self.responder.started();
+        match self.invoke(&function, &args, kwargs.as_ref()) {
+            Ok(result) if answers_later(&function, &result) => {
+                let responder = PyResponder(Mutex::new(Some(self)));
+                report(py, hooks(py).answer_later.call1(py, (result, responder)));
+            }
+            Ok(result) => self.succeed(&result),
+            Err(error) => self.raise(py, error, FaultKind::Handler),
+        }
+    }
+
+    fn post(&self, py: Python<'_>, message: Incoming) -> PyResult<()> {
+        let (agent, from) = (self.responder.agent(), message.from);
+        let pair = decode(py, agent, message)?;
+        agent.post(&pair.get_item(0)?.extract::<String>()?, from, keep(Ok(pair.get_item(1)?.unbind()))).or_raise(py)
+    }
+
+    /// A request about a `subject` names one of its methods, or gives a function that takes it first.
+    fn invocation<'py>(
+        &self,
+        py: Python<'py>,
+        subject: Option<&Bound<'py, PyAny>>,
+        message: Incoming,
+    ) -> Result<Invocation<'py>, (PyErr, FaultKind)> {
+        let agent = self.responder.agent();
+        let unfit = |error| (error, FaultKind::Arguments);
+        let value = decode(py, agent, message).map_err(unfit)?;
+        let (function, args, kwargs): Invocation<'py> = if self.format == Format::Packed {
+            let (name, worker) = (self.function.as_str(), &agent.card().name);
+            let unknown = || {
+                PyLookupError::new_err(format!(
+                    "{worker} offers no function named {name:?}; mark one with @farcall.rpc.expose"
+                ))
+            };
+            let function = hooks(py).exposed.bind(py).get_item(name).map_err(unfit)?;
+            let args = value.extract::<Vec<Bound<'py, PyAny>>>().and_then(|args| PyTuple::new(py, args));
+            (function.ok_or_else(|| (unknown(), FaultKind::UnknownFunction))?, args.map_err(unfit)?, None)
+        } else {
+            value.extract().map_err(unfit)?
+        };
+        let bound = match (subject, function.cast::<PyString>()) {
+            (None, _) => Ok((function, args, kwargs)),
+            (Some(subject), Ok(name)) => subject.getattr(name).map(|method| (method, args, kwargs)),
+            (Some(subject), Err(_)) => prepend(subject, &args).map(|args| (function, args, kwargs)),
+        };
+        bound.map_err(|error| (error, FaultKind::Handler))
+    }
+
+    /// Runs the function in the caller's autograd context, with context variables of its own.
+    fn invoke<'py>(
+        &self,
+        function: &Bound<'py, PyAny>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = function.py();
+        if let Some((context, recording)) = &self.scope {
+            autograd::enter(PyContext::new(self.responder.agent(), context));
+            if !recording {
+                hooks(py).set_grad_enabled.call1(py, (false,))?;
+            }
+        }
+        hooks(py).new_variables.bind(py).call0()?.call_method(intern!(py, "run"), prepend(function, args)?, kwargs)
+    }
+
+    fn succeed(self, result: &Bound<'_, PyAny>) {
+        let py = result.py();
+        if self.responder.creates() {
+            return self.responder.keep(keep(Ok(result.clone().unbind())));
+        }
+        let (agent, caller) = (self.responder.agent(), self.responder.origin().0);
+        let encoder = Encoder {
+            agent,
+            format: self.format,
+            direction: Direction::Reply,
+            scope: self.scope.clone(),
+            subject: None,
+        };
+        let encoded = match encoder.encode(result) {
+            Ok(encoded) => encoded,
+            Err(error) => return self.raise(py, error, FaultKind::Agent),
+        };
+        match encoded.outgoing(py) {
+            Ok(message) if agent.is_quick(caller, &message) => self.responder.reply(message),
+            Ok(message) => py.detach(|| self.responder.reply(message)),
+            Err(error) => self.raise(py, error, FaultKind::Agent),
+        }
+    }
+
+    fn raise(self, py: Python<'_>, error: PyErr, kind: FaultKind) {
+        let failure = Failure::of(py, error, kind, &self.responder.agent().card().name, &self.function);
+        self.fail(py, failure);
+    }
+
+    fn fail(self, py: Python<'_>, failure: Failure) {
+        if self.responder.creates() {
+            return self.responder.keep(keep(Err(failure)));
+        }
+        let body = if self.format == Format::Pickle { failure.pickle.as_slice() } else { &[] };
+        py.detach(|| {
+            self.responder
+                .fail(failure.fault, Outgoing { format: self.format, body: body.into(), ..Outgoing::default() })
+        });
+    }
+}
+
+fn prepend<'py>(first: &Bound<'py, PyAny>, rest: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyTuple>> {
+    let all: smallvec::SmallVec<[_; 8]> = [first.clone()].into_iter().chain(rest).collect();
+    PyTuple::new(first.py(), all)
+}
+
+fn answers_later(function: &Bound<'_, PyAny>, result: &Bound<'_, PyAny>) -> bool {
+    let py = function.py();
+    // SAFETY: both objects are alive. Unlike PyO3's `hasattr`, this makes no exception when the answer is no.
+    let marked =
+        unsafe { ffi::PyObject_HasAttr(function.as_ptr(), intern!(py, "_wrapped_async_rpc_function").as_ptr()) };
+    marked == 1 || result.get_type().is(&hooks(py).coroutine_type)
+}
+
+/// Answers a call whose function returned a future or a coroutine.
+#[pyclass(frozen, name = "Responder", module = "farcall._native")]
+pub struct PyResponder(Mutex<Option<Answer>>);
+
+impl PyResponder {
+    fn take(&self) -> PyResult<Answer> {
+        self.0.lock().take().ok_or_else(|| PyRuntimeError::new_err("the call has been answered"))
+    }
+}
+
+#[pymethods]
+impl PyResponder {
+    /// What `cancel_handler` is given for this call.
+    #[getter]
+    fn key(&self) -> Option<(u32, u64, u64)> {
+        self.0
+            .lock()
+            .as_ref()
+            .map(|answer| answer.responder.origin())
+            .map(|(caller, call)| (caller.rank, caller.incarnation, call))
+    }
+
+    #[getter]
+    fn is_cancelled(&self) -> bool {
+        self.0.lock().as_ref().is_some_and(|answer| answer.responder.is_cancelled())
+    }
+
+    /// Fails the call without an exception to show.
+    fn drop(&self) -> PyResult<()> {
+        self.take().map(drop)
+    }
+
+    fn succeed(&self, result: &Bound<'_, PyAny>) -> PyResult<()> {
+        let _guard = ExitGuard::new();
+        self.take().map(|answer| answer.succeed(result))
+    }
+
+    fn fail(&self, error: Bound<'_, PyAny>) -> PyResult<()> {
+        let _guard = ExitGuard::new();
+        self.take().map(|answer| answer.raise(error.py(), PyErr::from_value(error), FaultKind::Handler))
+    }
+}

@@ -1,0 +1,41 @@
+//! `farcall._native`: the agent as Python sees it. This crate deals with the GIL, pickles, DLPack and
+//! futures, and holds no protocol logic.
+
+mod agent;
+mod autograd;
+mod backend;
+mod channel;
+mod errors;
+mod hooks;
+mod host;
+mod interpreter;
+mod log;
+mod promise;
+mod reference;
+mod values;
+
+use pyo3::prelude::*;
+
+#[pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        agent::PyAgent,
+        autograd::{PyContext, PyPass, current_context, set_current_context},
+        backend::{PyInlet, carry, check_name, host_id, is_loopback_name, join, survey},
+        hooks::connect,
+        host::PyResponder,
+        interpreter::leak,
+        log::flush_log,
+        promise::{Promise, wait_all},
+        reference::Reference,
+        values::{reduce, reference_at, set_pickler, tensor_at},
+    };
+    use pyo3::prelude::*;
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::log::install();
+        module.add("IS_DEBUG_BUILD", cfg!(debug_assertions))
+    }
+}

@@ -1,0 +1,141 @@
+//! Dense tensors as blocks and descriptors, and back.
+
+use std::ptr;
+
+use farcall_agent::Outgoing;
+use farcall_link::Part;
+use farcall_link::channel::{Arrival, Block};
+use farcall_proto::layout::{self, View};
+use farcall_proto::tensor::{DataType, Descriptor, Device, Dims};
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use super::dlpack;
+use crate::hooks::hooks;
+
+/// A dense tensor that a message will carry.
+pub struct Captured {
+    tensor: Py<PyAny>,
+    dtype: DataType,
+    device: Device,
+    view: View,
+    requires_grad: bool,
+}
+
+/// Parses `cpu` or `KIND:INDEX`.
+pub fn parse_device(name: &str) -> PyResult<Device> {
+    let (kind, index) = name.split_once(':').unwrap_or((name, "0"));
+    let index = index.parse().map_err(|_| PyValueError::new_err(format!("{name:?} is no device")))?;
+    Ok(if kind == "cpu" { Device::CPU } else { Device { kind: kind.into(), index } })
+}
+
+pub fn device_name(device: &Device) -> String {
+    device.to_string()
+}
+
+impl Captured {
+    /// `None` unless the tensor is nothing but strided memory of a plain dtype.
+    pub fn of(tensor: &Bound<'_, PyAny>, requires_grad: bool) -> PyResult<Option<Self>> {
+        let (py, hooks) = (tensor.py(), hooks(tensor.py()));
+        let dtype = tensor.getattr(intern!(py, "dtype"))?;
+        if !hooks.plain_dtypes.bind(py).contains(dtype)? || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+            return Ok(None);
+        }
+        let found = match tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            true => dlpack::read(tensor).map(|(dtype, view)| (dtype, Device::CPU, view)),
+            false => Self::locate(tensor)?,
+        };
+        let Some((dtype, device, view)) = found else { return Ok(None) };
+        let conjugate = dtype.code == 5 && tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?;
+        Ok((!conjugate).then(|| Self { tensor: tensor.clone().unbind(), dtype, device, view, requires_grad }))
+    }
+
+    /// On an accelerator each storage is an address space of its own, so no pointer is needed.
+    fn locate(tensor: &Bound<'_, PyAny>) -> PyResult<Option<(DataType, Device, View)>> {
+        type Location<'py> = (String, Bound<'py, PyAny>, u64, u64, Vec<u64>, Vec<u64>);
+        let location: Option<Location<'_>> =
+            hooks(tensor.py()).locate_tensor.bind(tensor.py()).call1((tensor,))?.extract()?;
+        let Some((device, like, space, start, shape, strides)) = location else { return Ok(None) };
+        let device = parse_device(&device)?;
+        let view = |dtype: DataType| View {
+            space,
+            start,
+            item_size: dtype.size(),
+            shape: Dims::from_vec(shape),
+            strides: Dims::from_vec(strides),
+        };
+        Ok(dlpack::read(&like).map(|(dtype, _)| (dtype, device, view(dtype))))
+    }
+}
+
+/// Adds the blocks and descriptors of `tensors` to a message.
+pub fn lay_out<'a>(py: Python<'_>, tensors: &'a [Captured], message: &mut Outgoing<'a>) -> PyResult<()> {
+    if tensors.is_empty() {
+        return Ok(());
+    }
+    let plan = layout::plan(&tensors.iter().map(|tensor| tensor.view.clone()).collect::<Vec<_>>());
+    message.blocks.reserve_exact(plan.blocks.len());
+    for layout::Block { view, start, runs } in plan.blocks {
+        let (Captured { tensor, device, .. }, size) = (&tensors[view], runs.size());
+        let block = if *device == Device::CPU {
+            // SAFETY: the runs lie within the memory of the tensors that the plan was made from, which are borrowed for 'a.
+            Block::Host(unsafe { Part::from_raw(ptr::with_exposed_provenance(start as usize), runs) })
+        } else {
+            let arguments = (tensor, start, runs.length, runs.steps.to_vec());
+            Block::Foreign(Box::new(hooks(py).device_block.call1(py, arguments)?))
+        };
+        message.blocks.push((block, device.clone(), size));
+    }
+    let describe = |(tensor, placement): (&Captured, layout::Placement)| Descriptor {
+        dtype: tensor.dtype,
+        shape: tensor.view.shape.clone(),
+        strides: placement.strides,
+        block: placement.block,
+        offset: placement.offset,
+        requires_grad: tensor.requires_grad,
+    };
+    message.tensors = tensors.iter().zip(plan.placements).map(describe).collect();
+    Ok(())
+}
+
+/// Makes the tensors of a message. The agent has checked each descriptor against its block.
+pub fn rebuild(py: Python<'_>, descriptors: &[Descriptor], blocks: Vec<Arrival>) -> PyResult<Vec<Py<PyAny>>> {
+    let mut views = vec![0usize; blocks.len()];
+    descriptors.iter().for_each(|descriptor| views[descriptor.block as usize] += 1);
+    let mut blocks: Vec<Option<Arrival>> = blocks.into_iter().map(Some).collect();
+    let rebuild = |Descriptor { dtype, shape, strides, block, offset, requires_grad }: &Descriptor| {
+        if !dlpack::is_known(*dtype) {
+            return Err(PyValueError::new_err(format!("a tensor has an element type that torch lacks: {dtype:?}")));
+        }
+        let (block, alone) = (&mut blocks[*block as usize], views[*block as usize] == 1);
+        let tensor = match block.take() {
+            // SAFETY: the descriptor has been validated.
+            Some(Arrival::Host(memory)) if alone => {
+                unsafe { dlpack::make(py, memory, *offset, *dtype, shape, strides) }?
+            }
+            // Views of one block share one storage, as they did on the sender.
+            shared => {
+                let base = match shared {
+                    Some(Arrival::Host(memory)) => Some(dlpack::bytes_tensor(py, memory)?),
+                    Some(Arrival::Foreign(base)) => base.downcast::<Py<PyAny>>().ok().map(|base| *base),
+                    None => None,
+                };
+                let base =
+                    base.ok_or_else(|| PyRuntimeError::new_err("a channel delivered memory that is no torch tensor"))?;
+                let empty =
+                    farcall_link::Pool::default().take(0).ok_or_else(|| PyRuntimeError::new_err("out of memory"))?;
+                // SAFETY: it has no elements.
+                let like = unsafe { dlpack::make(py, empty, 0, *dtype, &[0], &[1]) }?;
+                let view = hooks(py).view_block.call1(py, (&base, like, shape.to_vec(), strides.to_vec(), offset))?;
+                *block = Some(Arrival::Foreign(Box::new(base)));
+                view
+            }
+        };
+        if *requires_grad {
+            tensor.setattr(py, intern!(py, "requires_grad"), true)?;
+        }
+        Ok(tensor)
+    };
+    descriptors.iter().map(rebuild).collect()
+}

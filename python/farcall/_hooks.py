@@ -1,0 +1,61 @@
+"""All that the native module calls in Python."""
+
+import contextvars
+import pickle
+import warnings
+from types import CoroutineType, SimpleNamespace
+
+import torch
+
+from farcall import _native
+from farcall.autograd._graph import ContextState, Recorder
+from farcall.autograd._leaves import watch_data_parallel
+from farcall.autograd._pass import Share
+from farcall.rpc import _handlers, _rref, functions
+from farcall.rpc._errors import CallCancelledError, WorkerLostError
+from farcall.serialization import _blocks, _exceptions, _pickling, _tensors
+
+__all__ = ["connect"]
+
+
+def connect() -> None:
+    """Called before an agent starts."""
+    if _native.IS_DEBUG_BUILD:
+        warnings.warn("farcall was built without optimization, and is many times slower", RuntimeWarning, stacklevel=2)
+    watch_data_parallel()
+    _native.connect(
+        SimpleNamespace(
+            tensor_type=torch.Tensor,
+            plain_dtypes=_tensors.PLAIN_DTYPES,
+            to_dlpack=torch._C._to_dlpack,
+            from_dlpack=torch._C._from_dlpack,
+            reduce_tensor=_tensors.reduce_tensor,
+            locate_tensor=_blocks.locate_tensor,
+            device_block=_blocks.device_block,
+            view_block=_blocks.view_block,
+            new_pickler=_pickling.new_pickler,
+            loads=pickle.loads,
+            reducers=_pickling.REDUCERS,
+            tensor_at=_native.tensor_at,
+            reference_at=_native.reference_at,
+            reference_type=_rref.PyRRef,
+            wrap_reference=_rref.wrap,
+            exposed=functions._EXPOSED,
+            coroutine_type=CoroutineType,
+            new_variables=contextvars.Context,
+            answer_later=_handlers.answer_later,
+            cancel_handler=_handlers.cancel_handler,
+            is_grad_enabled=torch.is_grad_enabled,
+            set_grad_enabled=torch._C._set_grad_enabled,
+            thread_state_probes=_handlers.THREAD_STATE_PROBES,
+            clean_thread=_handlers.clean_thread,
+            describe_error=_exceptions.describe,
+            remote_error=_exceptions.rebuild,
+            unpickling_error=_exceptions.explain_unpickling,
+            lost_error=WorkerLostError,
+            cancelled_error=CallCancelledError,
+            context_state=ContextState,
+            recorder=Recorder,
+            graph=Share,
+        )
+    )

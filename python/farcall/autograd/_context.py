@@ -1,0 +1,97 @@
+"""Contexts, and what programs do with them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from farcall import _current, _native
+
+__all__ = ["backward", "close", "context", "entered", "find", "get_gradients", "is_available", "open_context"]
+
+
+def is_available() -> bool:
+    """Always true. Programs written for torch ask, since its distributed autograd can be compiled out."""
+    return True
+
+
+def find(context_id: int) -> _native.Context:
+    # No context has a number that is out of range, and the error should say just that.
+    if not 0 <= context_id < 1 << 64:
+        raise RuntimeError(f"Could not find autograd context with id: {context_id}")
+    return _current.native().context(context_id)
+
+
+def open_context() -> _native.Context:
+    if _native.current_context() is not None:
+        raise RuntimeError("Already have an autograd context id for this thread; contexts do not nest")
+    opened = _current.native().open_context()
+    _native.set_current_context(opened)
+    return opened
+
+
+def close(opened: _native.Context) -> None:
+    if (current := _native.current_context()) is None or current.id == opened.id:
+        _native.set_current_context(None)
+    opened.release()
+
+
+@contextmanager
+def entered(context_id: int) -> Iterator[None]:
+    """Have this thread's calls carry a context that exists already."""
+    outer = _native.current_context()
+    _native.set_current_context(find(context_id))
+    try:
+        yield
+    finally:
+        _native.set_current_context(outer)
+
+
+class context:
+    """`with context() as context_id:` records the calls that this thread makes in the block, and all that they make.
+
+    The context holds the gradients of its backward passes, on each worker for the leaves there. It is released on all
+    of them when the block ends.
+    """
+
+    def __enter__(self) -> int:
+        self._opened = open_context()
+        return self._opened.id
+
+    def __exit__(self, *exception: object) -> None:
+        close(self._opened)
+        del self._opened
+
+
+def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = False) -> None:
+    """Compute the gradients of the scalars `roots`, on every worker that they depend on, and wait for that.
+
+    The gradients add up in the context, not in `.grad`: see `get_gradients`.
+
+    Raises:
+        RuntimeError: The pass failed on some worker, whose rank and error the message gives.
+        WorkerLostError: A worker that it needed is gone.
+    """
+    tensors = isinstance(roots, list | tuple) and all(isinstance(root, Tensor) for root in roots)
+    if not (tensors and isinstance(context_id, Integral)):
+        raise TypeError("backward(): incompatible function arguments. Give a context id and a list of tensors")
+    found = find(context_id)
+    if not roots:
+        raise RuntimeError("No tensors provided for gradient computation")
+    for index, root in enumerate(roots):
+        if not root.requires_grad:
+            raise RuntimeError(f"requires_grad not set on root {index}")
+        if root.numel() != 1:
+            raise RuntimeError(
+                f"root {index} is not a scalar, all roots need to be scalar: its shape is {list(root.shape)}"
+            )
+        if root.grad_fn is None:
+            raise RuntimeError(f"root {index} does not have a valid gradient function, since it is a leaf")
+    found.backward(list(roots), bool(retain_graph))
+
+
+def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
+    """The gradients that a context holds on this worker, by leaf. A leaf that got none is absent."""
+    return dict(find(context_id).state.gradients)

@@ -1,0 +1,121 @@
+"""What the forward pass adds to torch's graph: a node where each tensor leaves a worker, and one where it arrives."""
+
+import threading
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from farcall import _current, _native
+
+if TYPE_CHECKING:
+    from farcall.autograd._pass import Share
+
+__all__ = ["ContextState", "Origin", "Receive", "Recorder", "Stamp", "running", "token"]
+
+# A message's Lamport time, and its sender's rank and incarnation.
+Stamp = tuple[int, int, int]
+
+
+class _Running(threading.local):
+    share: "Share | None" = None
+
+
+# The pass whose engine runs on this thread.
+running = _Running()
+
+with torch.inference_mode(False):
+    # Makes the output of a `Receive` need a gradient. None ever reaches it.
+    _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+
+
+def token() -> Tensor:
+    """A tensor that only serves to join nodes."""
+    return _ANCHOR.detach()
+
+
+class ContextState:
+    """One worker's part of a context."""
+
+    def __init__(self) -> None:
+        # For each message sent, the output of each tensor's `Send`.
+        self.sent: dict[Stamp, list[Tensor]] = {}
+        self.received: set[Stamp] = set()
+        # Parameters that arrived. Each is a leaf here, and its gradient also goes back.
+        self.parameters: dict[Tensor, Origin] = {}
+        self.gradients: dict[Tensor, Tensor] = {}
+        self.lock = threading.Lock()
+
+
+class Origin(NamedTuple):
+    """Where a tensor came from. It travels in the tensor's pickle."""
+
+    context_id: int
+    message: Stamp
+    slot: int
+    in_reply: bool
+
+    def attach(self, data: Tensor) -> Tensor:
+        self._arrive()
+        return Receive.apply(_ANCHOR, self, [data])  # type: ignore[no-any-return]
+
+    def adopt(self, parameter: Tensor) -> None:
+        if state := self._arrive():
+            state.parameters[parameter] = self
+
+    def _arrive(self) -> ContextState | None:
+        if context := _current.native().witness(self.context_id, self.message):
+            state: ContextState = context.state
+            state.received.add(self.message)
+            return state
+        return None
+
+
+class Send(Function):
+    """Made as the tensor is sent, which pins its edge against later changes in place."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, edge: tuple[Stamp, int]) -> Tensor:
+        ctx.edge = edge
+        return token()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, None]:
+        assert running.share is not None
+        return running.share.arrived.pop(ctx.edge, None), None
+
+
+class Receive(Function):
+    """The data comes in a list, so that autograd does not take the output for a view of an input."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, origin: Origin, data: list[Tensor]) -> Tensor:
+        ctx.origin = origin
+        ctx.set_materialize_grads(False)
+        return data[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
+        if running.share is None:
+            raise RuntimeError(
+                "this backward pass reaches a tensor that came from another worker within a distributed autograd "
+                "context, and cannot follow it there. Use farcall.autograd.backward, or detach the tensor"
+            )
+        running.share.give_back(ctx.origin, gradients[0])
+        return None, None, None
+
+
+class Recorder:
+    """Records the tensors of one message that need a gradient."""
+
+    def __init__(self, context: _native.Context, in_reply: bool) -> None:
+        self._context_id, self._message, self._in_reply = context.id, context.stamp(), in_reply
+        self._tokens: list[Tensor] = []
+        context.state.sent[self._message] = self._tokens
+
+    def __call__(self, tensor: Tensor) -> Origin:
+        slot = len(self._tokens)
+        with torch.enable_grad():
+            self._tokens.append(Send.apply(tensor, (self._message, slot)))
+        return Origin(self._context_id, self._message, slot, self._in_reply)

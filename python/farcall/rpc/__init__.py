@@ -1,0 +1,69 @@
+"""Calls between workers, and references to values that stay on them. The names are those of torch's RPC."""
+
+from farcall.rpc import backend_registry, functions
+from farcall.rpc._agent import RpcAgent
+from farcall.rpc._backends import LocalRpcBackendOptions
+from farcall.rpc._calls import remote, rpc_async, rpc_sync
+from farcall.rpc._errors import CallCancelledError, WorkerLostError
+from farcall.rpc._futures import Future, as_completed, collect_all, wait_all
+from farcall.rpc._group import (
+    MembershipEvent,
+    all_gather,
+    barrier,
+    get_worker_info,
+    get_worker_infos,
+    on_membership_change,
+)
+from farcall.rpc._lifecycle import get_rpc_timeout, init_rpc, is_available, shutdown
+from farcall.rpc._options import RpcBackendOptions, TensorPipeRpcBackendOptions
+from farcall.rpc._rref import PyRRef, RRef
+from farcall.rpc._shared_memory import SharedMemoryPickler
+from farcall.rpc._worker_info import WorkerInfo
+from farcall.rpc.backend_registry import (
+    BackendType,
+    backend_registered,
+    construct_rpc_backend_options,
+    init_backend,
+    register_backend,
+)
+from farcall.rpc.functions import expose
+from farcall.serialization import use_pickler
+
+__all__ = [
+    "BackendType",
+    "CallCancelledError",
+    "Future",
+    "LocalRpcBackendOptions",
+    "MembershipEvent",
+    "PyRRef",
+    "RRef",
+    "RpcAgent",
+    "RpcBackendOptions",
+    "SharedMemoryPickler",
+    "TensorPipeRpcBackendOptions",
+    "WorkerInfo",
+    "WorkerLostError",
+    "all_gather",
+    "as_completed",
+    "backend_registered",
+    "backend_registry",
+    "barrier",
+    "collect_all",
+    "construct_rpc_backend_options",
+    "expose",
+    "functions",
+    "get_rpc_timeout",
+    "get_worker_info",
+    "get_worker_infos",
+    "init_backend",
+    "init_rpc",
+    "is_available",
+    "on_membership_change",
+    "register_backend",
+    "remote",
+    "rpc_async",
+    "rpc_sync",
+    "shutdown",
+    "use_pickler",
+    "wait_all",
+]

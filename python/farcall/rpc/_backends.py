@@ -1,0 +1,94 @@
+"""The two built-in backends. They register like any other."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from farcall import _native
+from farcall.rpc import backend_registry
+from farcall.rpc._agent import Config, RpcAgent
+from farcall.rpc._options import (
+    DEFAULT_INIT_METHOD,
+    DEFAULT_THREADS,
+    DEFAULT_TIMEOUT,
+    RpcBackendOptions,
+    TensorPipeRpcBackendOptions,
+)
+from farcall.rpc._store import Meeting
+
+__all__ = ["FarcallAgent", "LocalRpcBackendOptions"]
+
+
+def _check_options(options: object, expected: type[RpcBackendOptions]) -> None:
+    if not isinstance(options, expected):
+        raise TypeError(
+            f"`rpc_backend_options` must be a `{expected.__name__}` for this backend, not a `{type(options).__name__}`"
+        )
+
+
+class FarcallAgent(RpcAgent):
+    """A worker that meets its peers at a store, and reaches them by farcall's transports."""
+
+    def __init__(
+        self,
+        store: Meeting | dist.Store,
+        name: str,
+        rank: int,
+        world_size: int | None,
+        rpc_backend_options: TensorPipeRpcBackendOptions,
+    ) -> None:
+        options = rpc_backend_options
+        _check_options(options, TensorPipeRpcBackendOptions)
+        self._meeting = store if isinstance(store, Meeting) else Meeting.at(store)
+        self._config = Config(
+            name,
+            rank,
+            world_size,
+            options.rpc_timeout,
+            options.num_worker_threads,
+            store_host=self._meeting.host,
+            listen=options.listen,
+            advertise=options.advertise,
+            peer_timeout=options.peer_timeout,
+            transports=options._transports,
+            channels=options._channels,
+            devices=[str(device) for device in options.devices],
+            device_maps={
+                callee: [(str(source), str(target)) for source, target in device_map.items()]
+                for callee, device_map in options.device_maps.items()
+            },
+        )
+        self._core = _native.join(self._config, self._meeting)
+
+    def close(self) -> None:
+        self._meeting.close()
+
+
+class LocalRpcBackendOptions(RpcBackendOptions):
+    """The options of `BackendType.LOCAL`, which has no use for `init_method`."""
+
+    def __init__(
+        self,
+        *,
+        num_worker_threads: int = DEFAULT_THREADS,
+        rpc_timeout: float = DEFAULT_TIMEOUT,
+        init_method: str = DEFAULT_INIT_METHOD,
+    ) -> None:
+        super().__init__(rpc_timeout, init_method)
+        self.num_worker_threads = num_worker_threads
+
+
+def _start_local(store: object, name: str, rank: int, world_size: int | None, rpc_backend_options: Any) -> RpcAgent:
+    _check_options(rpc_backend_options, LocalRpcBackendOptions)
+    if rank > 0 or (world_size or 1) != 1:
+        raise ValueError(f"the LOCAL backend serves a group of one, not rank {rank} of {world_size}")
+    return RpcAgent(name, [name], rpc_backend_options)
+
+
+def _options_handler(kind: type[RpcBackendOptions]) -> Any:
+    return lambda rpc_timeout, init_method, **rest: kind(rpc_timeout=rpc_timeout, init_method=init_method, **rest)
+
+
+_default = backend_registry.register_backend("FARCALL", _options_handler(TensorPipeRpcBackendOptions), FarcallAgent)
+backend_registry._backends["TENSORPIPE"] = _default
+backend_registry.register_backend("LOCAL", _options_handler(LocalRpcBackendOptions), _start_local)

@@ -1,0 +1,315 @@
+"""Futures whose waits happen inside farcall, where they read their own replies and hear Ctrl-C."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from farcall import _current, _native
+from farcall.rpc._errors import CallCancelledError
+from farcall.rpc._handlers import clean_thread
+from farcall.serialization._exceptions import as_runtime_error, duplicate
+
+__all__ = ["Future", "as_completed", "collect_all", "completed", "wait_all"]
+
+T = TypeVar("T")
+S = TypeVar("S")
+StockFuture = torch.futures.Future
+
+_log = logging.getLogger("farcall")
+_init_stock = torch._C.Future.__init__
+_set_stock_result = torch._C.Future.set_result
+_NO_DEVICES: list[torch.device] = []
+_PENDING: Any = object()
+# Guards the callbacks of every future. It is held for a few bytecodes at a time.
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+class Future(StockFuture[T]):
+    """The outcome of a call or a callback. It is a `torch.futures.Future`, and can also be awaited and cancelled.
+
+    farcall makes these. For a future to complete yourself, use torch's.
+    """
+
+    _promise: _native.Promise
+    _value: T = _PENDING
+    _error: Exception | None = None
+    # Set from the first callback until the last has run, so that they run in the order in which they were added.
+    _callbacks: deque[Callable[[], None]] | None = None
+    _runner: int | None = None
+
+    def __init__(self) -> None:
+        _init_stock(self, _NO_DEVICES)
+
+    def done(self) -> bool:
+        """Whether the outcome is known."""
+        if self._value is _PENDING:
+            self._promise.poll()
+        return self._value is not _PENDING
+
+    def wait(self, timeout: float | None = None) -> T:
+        """Wait, and return the result or raise the exception.
+
+        Raises:
+            TimeoutError: `timeout` seconds passed. The call goes on, and can be waited for again.
+        """
+        if self._value is _PENDING and _native.wait_all([self._promise], timeout) is None:
+            raise TimeoutError(f"the future was not done within {timeout} seconds")
+        if self._error is not None:
+            raise duplicate(self._error)
+        return self._value
+
+    def value(self) -> T:
+        """What `wait` gives, for a future that is done."""
+        if not self.done():
+            raise RuntimeError("the future is not done; call wait() to wait for it")
+        return self.wait()
+
+    def cancel(self) -> bool:
+        """Give up a call, and return whether it was still in flight. The future then raises CallCancelledError.
+
+        The callee drops the call if it has not started, and cancels it if it is an `async def`. Any other function
+        runs to its end.
+        """
+        return self._promise.cancel()
+
+    def cancelled(self) -> bool:
+        """Whether `cancel` ended the call."""
+        return self.done() and type(self._error) is CallCancelledError
+
+    def then(self, callback: Callable[[StockFuture[T]], S]) -> "Future[S]":
+        """A future of what `callback(self)` returns once this one is done. What it raises is a RuntimeError too."""
+        _check_callable(callback)
+        chained: Future[S] = Future()
+        chained._promise = self._promise.sibling()
+
+        def run(_: object) -> None:
+            try:
+                result = callback(self)
+            except BaseException as error:
+                chained.set_exception(as_runtime_error(error, "In a callback"))
+            else:
+                chained.set_result(result)
+
+        self.add_done_callback(run)
+        return chained
+
+    def add_done_callback(self, callback: Callable[[StockFuture[T]], object]) -> None:
+        """Call `callback(self)` once this future is done, in the autograd context that is current now.
+
+        It runs on one of farcall's threads and may block, or here and now if the future is done already.
+        """
+        _check_callable(callback)
+        with _lock:
+            # Set before the outcome is looked at, since `_succeed` does the opposite without the lock.
+            idle = self._callbacks is None
+            callbacks = self._callbacks = deque() if self._callbacks is None else self._callbacks
+            if self._value is _PENDING or (not idle and self._runner != threading.get_ident()):
+                callbacks.append(
+                    partial(_call_back, callback, self, _native.current_context(), torch.is_grad_enabled())
+                )
+                return
+            if idle:
+                self._callbacks = None
+        _call_logging(callback, self)
+
+    def set_result(self, result: T) -> None:
+        self._check_unset()
+        self._succeed(result)
+        self._promise.complete(True)
+
+    def set_exception(self, result: Any) -> None:
+        self._check_unset()
+        self._fail(result)
+        self._promise.complete(False)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if not self.done():
+            loop = asyncio.get_running_loop()
+            signal = loop.create_future()
+
+            def wake(_: object) -> None:
+                with suppress(RuntimeError):  # The loop may have closed.
+                    loop.call_soon_threadsafe(lambda: signal.done() or signal.set_result(None))
+
+            self.add_done_callback(wake)
+            try:
+                yield from signal
+            except asyncio.CancelledError:
+                self.cancel()
+                raise
+        return self.wait()
+
+    def _check_unset(self) -> None:
+        if self._value is not _PENDING:
+            raise RuntimeError("Future can only be marked completed once")
+
+    def _succeed(self, value: T) -> None:
+        # torch's C++ learns of it too, for its own `wait_all` and whatever else takes a future.
+        _set_stock_result(self, value)
+        self._value = value
+        if self._callbacks is not None:
+            self._start_callbacks()
+
+    def _fail(self, error: BaseException) -> None:
+        stored = error.with_traceback(None) if isinstance(error, Exception) else as_runtime_error(error, "In a future")
+        StockFuture.set_exception(self, duplicate(stored))  # type: ignore[misc]
+        self._error, self._value = stored, None  # type: ignore[assignment]
+        if self._callbacks is not None:
+            self._start_callbacks()
+
+    def _start_callbacks(self) -> None:
+        with _lock:
+            waiting = bool(self._callbacks)
+        if waiting:
+            self._promise.spawn(self._run_callbacks)
+
+    def _run_callbacks(self) -> None:
+        self._runner = threading.get_ident()
+        while True:
+            with _lock:
+                if not self._callbacks:
+                    self._callbacks = self._runner = None
+                    return
+                callback = self._callbacks.popleft()
+            callback()
+
+
+def _check_callable(callback: object) -> None:
+    if not callable(callback):
+        raise TypeError(f"incompatible function arguments. The callback must be callable, not {callback!r}")
+
+
+def _call_logging(callback: Callable[[Any], object], future: Future[Any]) -> None:
+    try:
+        callback(future)
+    except Exception:
+        _log.exception("a future's callback raised")
+
+
+def _call_back(
+    callback: Callable[[Any], object], future: Future[Any], context: _native.Context | None, grad: bool
+) -> None:
+    _native.set_current_context(context)
+    torch.set_grad_enabled(grad or context is None)
+    try:
+        _call_logging(callback, future)
+    finally:
+        _native.set_current_context(None)
+        clean_thread()
+
+
+def completed(promise: _native.Promise, value: T) -> Future[T]:
+    future: Future[T] = Future()
+    future._promise = promise
+    future.set_result(value)
+    return future
+
+
+def _promises(futures: list[StockFuture[Any]]) -> list[_native.Promise] | None:
+    """A promise for each future, or None if they are all torch's and there is no agent to wait in."""
+    known = next((future._promise for future in futures if isinstance(future, Future)), None)
+    if known is None and not _current.is_active():
+        return None
+    template = known or _current.native().promise()
+
+    def mirror(stock: StockFuture[Any]) -> _native.Promise:
+        promise = template.sibling()
+        stock.add_done_callback(lambda done: promise.complete(_has_succeeded(done)))
+        return promise
+
+    return [future._promise if isinstance(future, Future) else mirror(future) for future in futures]
+
+
+def _has_succeeded(future: StockFuture[Any]) -> bool:
+    try:
+        future.wait()
+    except Exception:
+        return False
+    return True
+
+
+def wait_all(futures: Iterable[StockFuture[Any]]) -> list[Any]:
+    """Wait for every future and return their results. Raise as soon as one of them fails."""
+    futures = list(futures)
+    if (promises := _promises(futures)) is None:
+        torch._C._collect_all(futures).wait()  # type: ignore[arg-type]
+    elif (failed := _native.wait_all(promises, None)) is not None and failed < len(futures):
+        futures[failed].wait()
+    return [future.wait() for future in futures]
+
+
+def collect_all(futures: Iterable[StockFuture[Any]]) -> StockFuture[list[StockFuture[Any]]]:
+    """A future of the list of `futures`. It is done when they all are, and fails as soon as one of them does."""
+    futures = list(futures)
+    known = next((future._promise for future in futures if isinstance(future, Future)), None)
+    if known is None:
+        return torch._C._collect_all(futures)  # type: ignore[arg-type,return-value]
+    collected: Future[list[StockFuture[Any]]] = Future()
+    collected._promise = known.sibling()
+    left = len(futures)
+
+    def count(future: StockFuture[Any]) -> None:
+        nonlocal left
+        failure = None
+        try:
+            future.wait()
+        except Exception as error:
+            failure = error
+        with _lock:
+            last = left == 1 or (left > 0 and failure is not None)
+            left = 0 if last else left - 1
+        if last:
+            collected.set_result(futures) if failure is None else collected.set_exception(failure)
+
+    for future in futures:
+        future.add_done_callback(count)
+    return collected
+
+
+def as_completed(futures: Iterable[StockFuture[T]], timeout: float | None = None) -> Iterator[StockFuture[T]]:
+    """Give each future as soon as it is done.
+
+    Raises:
+        TimeoutError: They were not all done within `timeout` seconds of this call. The calls go on.
+    """
+    futures = list(futures)
+    end = None if timeout is None else time.monotonic() + timeout
+    known = next((future._promise for future in futures if isinstance(future, Future)), None)
+    # The future that is done nth completes the nth of these.
+    places = [known.sibling() if known else _current.native().promise() for _ in futures]
+    arrived: list[StockFuture[T]] = []
+
+    def arrive(future: StockFuture[T], _: object) -> None:
+        with _lock:
+            arrived.append(future)
+            places[len(arrived) - 1].complete(True)
+
+    for future in futures:
+        future.add_done_callback(partial(arrive, future))
+
+    def give() -> Iterator[StockFuture[T]]:
+        for index, place in enumerate(places):
+            if _native.wait_all([place], None if end is None else end - time.monotonic()) is None:
+                raise TimeoutError(
+                    f"{len(places) - index} of {len(places)} futures were not done within {timeout} seconds"
+                )
+            yield arrived[index]
+
+    return give()

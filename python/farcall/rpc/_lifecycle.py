@@ -1,0 +1,136 @@
+"""Joining a group and leaving it."""
+
+import atexit
+import itertools
+import operator
+import os
+import threading
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from farcall import _current, _native
+from farcall.rpc import _handlers
+from farcall.rpc._agent import RpcAgent
+from farcall.rpc._options import RpcBackendOptions
+from farcall.rpc._store import Meeting, locate
+from farcall.rpc.backend_registry import BackendType, construct_rpc_backend_options, init_backend
+
+__all__ = ["get_rpc_timeout", "init_rpc", "is_available", "shutdown", "start_agent"]
+
+# Keeps the keys of one process's successive groups apart, for backends that are handed the store itself.
+_groups = itertools.count()
+_starting = threading.Lock()
+
+
+def is_available() -> bool:
+    """Always true. Programs written for torch ask, since its RPC can be compiled out."""
+    return True
+
+
+def _infer_backend(options: RpcBackendOptions) -> BackendType:
+    kinds = {type(construct_rpc_backend_options(backend)): backend for backend in reversed(list(BackendType))}
+    for kind in type(options).__mro__:
+        if kind in kinds:
+            return kinds[kind]
+    raise TypeError(f"Could not infer backend for options of type {type(options).__name__}; pass a backend too")
+
+
+def init_rpc(
+    name: str,
+    backend: BackendType | None = None,
+    rank: int = -1,
+    world_size: int | None = None,
+    rpc_backend_options: RpcBackendOptions | None = None,
+) -> None:
+    """Make this process a worker of a group. In a group of fixed size, wait until every rank has come.
+
+    Args:
+        name: Unique among the live workers: up to 127 letters, digits, and `_`, `-` or `:`.
+        backend: By default, the one that the type of the options belongs to.
+        rank: Unique among the live workers. Left out, it and the world size are the launcher's RANK and WORLD_SIZE.
+        world_size: The number of workers. With a rank and no size the group is dynamic: workers come and go.
+        rpc_backend_options: By default, the backend's defaults, which meet at MASTER_ADDR and MASTER_PORT.
+    """
+    if backend is not None and not isinstance(backend, BackendType):
+        raise TypeError(f"Argument backend must be a member of BackendType, not {backend!r}")
+    if rpc_backend_options is not None and not isinstance(rpc_backend_options, RpcBackendOptions):
+        raise TypeError(
+            f"Argument rpc_backend_options must be an instance of RpcBackendOptions, not {rpc_backend_options!r}"
+        )
+    if backend is None:
+        backend = BackendType.FARCALL if rpc_backend_options is None else _infer_backend(rpc_backend_options)
+    options = construct_rpc_backend_options(backend) if rpc_backend_options is None else rpc_backend_options
+    _native.check_name(name)
+    rank, world_size = operator.index(rank), None if world_size in (None, 0, -1) else operator.index(world_size or 0)
+    if _current.is_active() or not _starting.acquire(blocking=False):
+        raise RuntimeError("RPC is already initialized in this process; call shutdown first")
+    meeting = None
+    try:
+        if backend is not BackendType.LOCAL:
+            meeting, rank, world_size = locate(options.init_method, rank, world_size)
+        store = meeting if meeting is None or backend is BackendType.FARCALL else _open(meeting, options)
+        start_agent(backend, store, name, rank, world_size, options)
+    except BaseException:
+        # The traceback would keep the store, and with it the port.
+        if meeting is not None:
+            meeting.close()
+        raise
+    finally:
+        _starting.release()
+        _native.flush_log()
+
+
+def _open(meeting: Meeting, options: RpcBackendOptions) -> dist.Store:
+    limit = timedelta(seconds=options.rpc_timeout) or dist.constants.default_pg_timeout
+    store = dist.PrefixStore(f"rpc_prefix_{next(_groups)}", meeting.wait_until_open(limit))
+    store.set_timeout(limit)
+    return store
+
+
+def start_agent(
+    backend: BackendType, store: object, name: str, rank: int, world_size: int | None, options: RpcBackendOptions
+) -> None:
+    agent = init_backend(backend, store=store, name=name, rank=rank, world_size=world_size, rpc_backend_options=options)
+    _current.activate(agent)
+
+
+def shutdown(graceful: bool = True, timeout: float = 0) -> None:
+    """Leave the group. This worker has left even if that raises, and `init_rpc` may be called again.
+
+    Args:
+        graceful: Wait first. In a group of fixed size, until every live worker has called this and all calls and
+            callbacks everywhere have ended. In a dynamic group, until this worker's own have.
+        timeout: The most seconds to wait, or 0 for no limit.
+    """
+    agent, core = _current.agent(), _current.native()
+    try:
+        core.shutdown(graceful, timeout)
+    finally:
+        if core.is_stopped and _current.deactivate(agent):
+            _handlers.stop_event_loop()
+            agent.close()
+        _native.flush_log()
+
+
+def get_rpc_timeout() -> float:
+    """The seconds that a call may take unless it says otherwise, or 0 if there is no limit."""
+    return _current.native().timeout
+
+
+@atexit.register
+def _leave_at_exit() -> None:
+    if _current.is_active() and isinstance(_current.agent(), RpcAgent):
+        shutdown(graceful=False)
+
+
+def _forget_in_child() -> None:
+    global _starting
+    _starting = threading.Lock()
+    if _current.is_active():
+        # Dropping it, even at exit, would shut down a store that the parent still uses.
+        _native.leak(_current.agent())
+        _current.deactivate(_current.agent())
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

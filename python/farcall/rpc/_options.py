@@ -1,0 +1,110 @@
+"""The options of backends."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Real
+
+import torch
+
+__all__ = [
+    "DEFAULT_INIT_METHOD",
+    "DEFAULT_THREADS",
+    "DEFAULT_TIMEOUT",
+    "UNSET_TIMEOUT",
+    "RpcBackendOptions",
+    "TensorPipeRpcBackendOptions",
+]
+
+DEFAULT_INIT_METHOD = "env://"
+DEFAULT_THREADS = 16
+DEFAULT_TIMEOUT = 60.0
+# As a call's timeout, this stands for the agent's default.
+UNSET_TIMEOUT = -1.0
+
+DeviceLike = int | str | torch.device
+
+
+class RpcBackendOptions:
+    """What every backend is told. Each has a subclass of its own, by which `init_rpc` can tell the backend.
+
+    Attributes:
+        rpc_timeout: Seconds that a call may take unless it says otherwise, or 0 for no limit.
+        init_method: The URL of the store where the workers meet: `env://`, `tcp://HOST:PORT` or `file://PATH`.
+    """
+
+    def __init__(self, rpc_timeout: float = DEFAULT_TIMEOUT, init_method: str = DEFAULT_INIT_METHOD) -> None:
+        if not isinstance(rpc_timeout, Real) or not isinstance(init_method, str):
+            raise TypeError(
+                "incompatible constructor arguments: rpc_timeout must be a number of seconds and init_method a string, "
+                f"not {rpc_timeout!r} and {init_method!r}"
+            )
+        if not float(rpc_timeout) >= 0:
+            raise ValueError(f"rpc_timeout must be non-negative, not {rpc_timeout}")
+        self.rpc_timeout = float(rpc_timeout)
+        self.init_method = init_method
+
+
+def _device(device: DeviceLike) -> torch.device:
+    if isinstance(device, int):
+        # torch.device(0) is an error where there is no accelerator, but options are also built on such hosts.
+        accelerator = torch.accelerator.current_accelerator()
+        return torch.device(accelerator.type if accelerator else "cuda", device)
+    device = torch.device(device)
+    return torch.device("cpu") if device.type == "cpu" else torch.device(device.type, device.index or 0)
+
+
+class TensorPipeRpcBackendOptions(RpcBackendOptions):
+    """The options of the built-in backend, under the name that torch's has.
+
+    Attributes:
+        num_worker_threads: How many calls may run at once. One that waits inside farcall does not count.
+        device_maps: For each callee's name, the device there for tensors from each device here. See `set_device_map`.
+        devices: The accelerators that this worker may use. By default, those that the device maps name.
+        listen: `HOST`, `HOST:PORT` or `HOST:FIRST-LAST` to listen on. By default, FARCALL_LISTEN.
+        advertise: `HOST` or `HOST:PORT` at which other hosts reach this worker. By default, FARCALL_ADVERTISE.
+        peer_timeout: Seconds of silence after which a worker on another host is lost. By default,
+            FARCALL_PEER_TIMEOUT, or 30.
+
+    `_transports` and `_channels` keep only the transports or channels named, and prefer them in that order.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_worker_threads: int = DEFAULT_THREADS,
+        rpc_timeout: float = DEFAULT_TIMEOUT,
+        init_method: str = DEFAULT_INIT_METHOD,
+        device_maps: Mapping[str, Mapping[DeviceLike, DeviceLike]] | None = None,
+        devices: Iterable[DeviceLike] | None = None,
+        listen: str | None = None,
+        advertise: str | None = None,
+        peer_timeout: float | None = None,
+        _transports: list[str] | None = None,
+        _channels: list[str] | None = None,
+    ) -> None:
+        super().__init__(rpc_timeout, init_method)
+        if num_worker_threads < 1:
+            raise ValueError(f"num_worker_threads must be positive, not {num_worker_threads}")
+        self.num_worker_threads = num_worker_threads
+        self.listen, self.advertise, self.peer_timeout = listen, advertise, peer_timeout
+        self._transports, self._channels = _transports, _channels
+        self.device_maps: dict[str, dict[torch.device, torch.device]] = {}
+        for to, device_map in (device_maps or {}).items():
+            self.set_device_map(to, device_map)
+        self.set_devices(devices or [])
+
+    def set_device_map(self, to: str, device_map: Mapping[DeviceLike, DeviceLike]) -> None:
+        """Add to the map that says where the tensors of calls to `to` arrive. Results come back by its inverse."""
+        merged = dict(self.device_maps.get(to, {}))
+        for source, target in ((_device(source), _device(target)) for source, target in device_map.items()):
+            for other_source, other_target in merged.items():
+                if (source == other_source) != (target == other_target):
+                    raise ValueError(
+                        f"`set_device_map` only supports 1-to-1 mapping, but the map for {to} would take "
+                        f"{other_source} to {other_target} and {source} to {target}"
+                    )
+            merged[source] = target
+        self.device_maps[to] = merged
+
+    def set_devices(self, devices: Iterable[DeviceLike]) -> None:
+        """Name the accelerators that this worker may use."""
+        self.devices = [_device(device) for device in devices]

@@ -1,0 +1,5 @@
+"""How values travel: pickles whose tensors go out of band, and the way to put another pickler in the default's place."""
+
+from farcall.serialization._override import Pickler, use_pickler
+
+__all__ = ["Pickler", "use_pickler"]

@@ -1,0 +1,145 @@
+"""How an exception crosses to the caller.
+
+It keeps its type, fields and text, and gains the callee's name and traceback. Programs written for torch catch
+RuntimeError for all but ValueError and TypeError, so any other arrives as a subclass that is a RuntimeError too.
+"""
+
+import copy
+import logging
+import pickle
+import traceback
+from functools import lru_cache
+from typing import Any
+
+from farcall.serialization._pickling import dumps
+
+__all__ = ["as_runtime_error", "describe", "duplicate", "explain_unpickling", "rebuild"]
+
+_log = logging.getLogger("farcall")
+# Of a longer description, the start and the end are kept.
+_LONGEST = 1 << 16
+
+
+def _formatted(error: BaseException) -> str:
+    text = "".join(traceback.format_exception(error)).rstrip().encode(errors="backslashreplace").decode()
+    return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]}\n...\n{text[-_LONGEST // 2 :]}"
+
+
+def _can_be_raised(error: BaseException) -> bool:
+    """SystemExit would end the caller, and StopIteration would silently end its loop."""
+    return isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration)
+
+
+def describe(error: BaseException, worker: str, function: str) -> tuple[str, bytes]:
+    """Log what a function raised here. Returns its description, and its pickle if it has one."""
+    description = f"On {worker}, in {function}:\n{_formatted(error)}"
+    _log.error("%s", description)
+    try:
+        return description, dumps((error, error.args, _own_text(error))) if _can_be_raised(error) else b""
+    except Exception:
+        return description, b""
+
+
+def _own_text(error: BaseException) -> str:
+    """What the exception said where it was first raised."""
+    return str(getattr(error, "_farcall_text", error)).partition("\n\nOn ")[0]
+
+
+def rebuild(description: str, pickled: bytes) -> Exception:
+    """A new exception from what `describe` returned."""
+    if not pickled:
+        return RuntimeError(description)
+    try:
+        error, args, text = pickle.loads(pickled)
+        # A constructor that formats its argument has just done so for the second time.
+        error.args = args
+        return _retold(error, f"{text}\n\n{description}", keep=(ValueError, TypeError, RuntimeError))
+    except Exception as problem:
+        return RuntimeError(f"Original exception on remote side was lost in pickling ({problem!r}). {description}")
+
+
+def as_runtime_error(error: BaseException, heading: str) -> Exception:
+    """A copy of a local exception that holds no frame, and whose text has the traceback."""
+    description = f"{heading}:\n{_formatted(error)}"
+    try:
+        if _can_be_raised(error):
+            return _retold(error, f"{_own_text(error)}\n\n{description}", keep=(RuntimeError,))
+    except Exception as problem:
+        description += f"\n(It cannot be copied: {problem!r})"
+    return RuntimeError(description)
+
+
+def duplicate(error: Exception) -> Exception:
+    """A copy to raise. Raising a stored exception would tie the raiser's frames to whatever stores it."""
+    try:
+        twin = copy.copy(error)
+    except Exception:
+        return error
+    twin.args, twin.__cause__ = error.args, error.__cause__
+    return twin
+
+
+def explain_unpickling(error: BaseException, worker: str) -> BaseException:
+    if not isinstance(error, AttributeError | ImportError):
+        return error
+    advice = "The RPC pickler does not serialize the code of importable functions and classes, only their names"
+    explained = type(error) if type(error) in (AttributeError, ModuleNotFoundError) else ImportError
+    return explained(f"{worker} cannot unpickle the message: {error}. {advice}, so each worker must have them")
+
+
+class _Told(str):
+    """The sole argument of a built-in exception: equal to the original, and shown with the rest of the story."""
+
+    story: str
+
+    def __str__(self) -> str:
+        return self.story
+
+
+@lru_cache(maxsize=1024)
+def _subclass(kind: type[BaseException]) -> type[Exception]:
+    def reduce(self: Any) -> Any:
+        return _retold, (_recast(self, kind), self._farcall_text, ())
+
+    namespace = {
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__str__": lambda self: self._farcall_text,
+        "__reduce__": reduce,
+        "_farcall_original": kind,
+    }
+    bases = (
+        (kind,) if issubclass(kind, RuntimeError) else (RuntimeError,) if kind is Exception else (kind, RuntimeError)
+    )
+    return type(kind.__name__, bases, namespace)
+
+
+def _recast(error: Any, kind: type[BaseException]) -> Any:
+    """The same exception as another class of its family, made without running a constructor written in Python."""
+    built_in = next(
+        base for base in kind.__mro__ if base.__module__ == "builtins" and "_farcall_original" not in vars(base)
+    )
+    recast = built_in.__new__(kind)
+    for base in type(error).__mro__:
+        for name, field in vars(base).items():
+            # Fields such as errno live in slots. One that was never set must stay unset, not become None.
+            if type(field).__name__ == "member_descriptor" and (value := getattr(error, name, None)) is not None:
+                field.__set__(recast, value)
+    vars(recast).update(vars(error))
+    recast.args = error.args
+    return recast
+
+
+def _retold(error: Any, story: str, keep: tuple[type[Exception], ...]) -> Exception:
+    """A copy of `error` that shows `story`. It is a RuntimeError too, unless its type is one to `keep`."""
+    kind = getattr(type(error), "_farcall_original", type(error))
+    if kind in keep and len(error.args) == 1 and isinstance(error.args[0], str):
+        told = _Told(str.__str__(error.args[0]))
+        told.story = story
+        retold = _recast(error, kind)
+        retold.args = (told,)
+    else:
+        retold = _recast(error, _subclass(kind))
+        retold._farcall_text = story
+    assert isinstance(retold, Exception)
+    return retold

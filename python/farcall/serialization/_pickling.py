@@ -1,0 +1,100 @@
+"""The default picklers. The native module drives them, and takes tensors and references out through `reduce`."""
+
+import copyreg
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import torch
+
+from farcall import _native
+
+__all__ = ["REDUCERS", "ByValuePickler", "Reducer", "dumps", "new_pickler"]
+
+Reducer = Callable[[Any], Any]
+
+# Reducers that apply to messages only, by exact type. They come before every other rule.
+REDUCERS: dict[type, Reducer] = {}
+
+_PROTOCOL = 5
+# A smaller array is copied into the pickle, which costs less than a buffer of its own.
+_OUT_OF_BAND = 4096
+
+
+def _is_in_main(value: Any) -> bool:
+    found: Any = sys.modules.get("__main__")
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
+class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends the functions and classes that cannot be imported by value. Those of `__main__` can be."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, type | FunctionType) and _is_in_main(value):
+            return NotImplemented
+        return super().reducer_override(value)
+
+
+class _MessagePickler(pickle.Pickler):
+    reducer_override = staticmethod(_native.reduce)
+
+
+class _ByValueMessagePickler(ByValuePickler):
+    def reducer_override(self, value: object) -> Any:
+        reduced = _native.reduce(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
+def new_pickler(by_value: bool) -> tuple[pickle.Pickler, list[bytes], list[pickle.PickleBuffer]]:
+    """A pickler, and the lists to which it appends its output and its out-of-band buffers."""
+    chunks: list[bytes] = []
+    buffers: list[pickle.PickleBuffer] = []
+
+    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+        small = memoryview(buffer).nbytes < _OUT_OF_BAND
+        if not small:
+            buffers.append(buffer)
+        return small
+
+    kind = _ByValueMessagePickler if by_value else _MessagePickler
+    return kind(SimpleNamespace(write=chunks.append), _PROTOCOL, buffer_callback=keep_in_band), chunks, buffers
+
+
+def dumps(value: object) -> bytes:
+    """A self-contained pickle."""
+    file = io.BytesIO()
+    ByValuePickler(file, _PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+def _same(value: object) -> object:
+    return value
+
+
+def _reduce_array(array: Any) -> Any:
+    """numpy keeps only a contiguous array out of band, so any other is packed first, in its own dimension order."""
+    if array.flags.forc or array.dtype.hasobject or type(array) in copyreg.dispatch_table:
+        return NotImplemented
+    packed = array.copy(order="K")
+    return _same, (packed if packed.flags.forc else array.copy(order="C"),)
+
+
+def _load_script_module(data: bytes) -> object:
+    return sys.modules["torch.jit._serialization"].load(io.BytesIO(data))
+
+
+def _reduce_script_module(module: Any) -> Any:
+    return _load_script_module, (module.save_to_buffer(),)
+
+
+# torch has imported numpy, if it is installed.
+if _numpy := sys.modules.get("numpy"):
+    REDUCERS[_numpy.ndarray] = _reduce_array
+if _script_module := getattr(torch.jit, "RecursiveScriptModule", None):
+    REDUCERS[_script_module] = _reduce_script_module

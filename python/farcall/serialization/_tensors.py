@@ -1,0 +1,158 @@
+"""Takes every other kind of tensor apart into plain ones: dense, of a usual dtype, and with nothing attached.
+
+Each reducer peels off one layer, and the pickler comes back for the next.
+"""
+
+import copyreg
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.nn.parameter import is_lazy
+
+__all__ = ["PLAIN_DTYPES", "reduce_tensor"]
+
+PLAIN_DTYPES = frozenset(
+    {
+        *(torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+        *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128, torch.bool),
+    }
+)
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_STOCK_REDUCERS = (Tensor.__reduce_ex__, Parameter.__reduce_ex__)
+
+
+class Origin(Protocol):
+    """Ties a tensor that has arrived to the one that was sent, for the backward pass."""
+
+    def attach(self, data: Tensor) -> Tensor: ...
+
+    def adopt(self, parameter: Tensor) -> None: ...
+
+
+def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None) -> Any:
+    """`record` is given if the tensor's gradient must come back."""
+    kind = type(tensor)
+    if is_lazy(tensor):
+        return NotImplemented
+    reduces_itself = (
+        kind.__reduce_ex__ not in _STOCK_REDUCERS
+        or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+        or kind in copyreg.dispatch_table
+    )
+    if reduces_itself:
+        return NotImplemented if record is None else _reduce_opaque(tensor, record(tensor))
+    if kind is Tensor and not tensor.requires_grad and not tensor.__dict__:
+        return _reduce_data(tensor)
+    with torch._C.DisableTorchFunctionSubclass():
+        origin = None if record is None else record(tensor)
+        arguments = (Tensor.detach(tensor), kind, tensor.requires_grad, origin)
+    return _dress, arguments, tensor.__getstate__(), None, None, _set_state
+
+
+def _dress(data: Tensor, kind: type[Tensor], requires_grad: bool, origin: Origin | None) -> Tensor:
+    if origin is not None and not issubclass(kind, Parameter):
+        with torch.enable_grad():
+            attached = origin.attach(data)
+            return attached if kind is Tensor else attached.as_subclass(kind)
+    tensor = Tensor._make_subclass(kind, data, requires_grad)
+    if origin is not None:
+        origin.adopt(tensor)
+    return tensor
+
+
+def _set_state(tensor: Tensor, state: Any) -> None:
+    if type(tensor).__setstate__ is not Tensor.__setstate__:
+        tensor.__setstate__(state)
+        return
+    for attributes in state if isinstance(state, tuple) else [state]:
+        for name, value in (attributes or {}).items():
+            setattr(tensor, name, value)
+
+
+def _reduce_opaque(tensor: Tensor, origin: Origin) -> Any:
+    """A subclass with a pickle of its own is detached, and tied to its origin once that pickle has loaded."""
+    is_parameter = isinstance(tensor, Parameter)
+    data = tensor.detach()
+    if type(data) is not type(tensor):
+        # Parameter's subclasses detach to plain tensors, so the class's own recipe is followed instead.
+        reducer = copyreg.dispatch_table.get(type(tensor))
+        return _tie, (_Recipe(reducer(tensor) if reducer else tensor.__reduce_ex__(5)), is_parameter, origin)
+    return _tie, (data, is_parameter, origin)
+
+
+class _Recipe:
+    def __init__(self, reduced: Any) -> None:
+        self.reduced = reduced
+
+    def __reduce__(self) -> Any:
+        return self.reduced
+
+
+def _tie(tensor: Tensor, is_parameter: bool, origin: Origin) -> Tensor:
+    if not is_parameter:
+        with torch.enable_grad():
+            return origin.attach(tensor)
+    parameter = tensor.requires_grad_() if isinstance(tensor, Parameter) else Parameter(tensor)
+    origin.adopt(parameter)
+    return parameter
+
+
+def _reduce_data(tensor: Tensor) -> Any:
+    if tensor.is_nested:
+        return NotImplemented
+    if tensor.layout == torch.sparse_coo:
+        return _coo, (tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced())
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return _compressed, (tensor.crow_indices(), tensor.col_indices(), tensor.values(), tensor.shape, tensor.layout)
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return _compressed, (tensor.ccol_indices(), tensor.row_indices(), tensor.values(), tensor.shape, tensor.layout)
+    if tensor.is_mkldnn:
+        return Tensor.to_mkldnn, (tensor.to_dense(),)
+    if tensor.is_quantized:
+        return _reduce_quantized(tensor)
+    if tensor.is_conj():
+        return torch.conj, (tensor.conj(),)
+    if tensor.is_neg():
+        return torch._neg_view, (torch._neg_view(tensor),)
+    if tensor.is_meta:
+        return _meta, (tensor.shape, tensor.stride(), tensor.dtype)
+    if tensor._is_zerotensor():
+        return Tensor.detach, (torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device),)
+    if tensor.dtype not in PLAIN_DTYPES:
+        return Tensor.view, (tensor.view(_SAME_SIZE[tensor.element_size()]), tensor.dtype)
+    return NotImplemented
+
+
+def _reduce_quantized(tensor: Tensor) -> Any:
+    # Types of less than a byte have no integer form of the same shape, and are left to torch's own pickle.
+    if tensor.dtype not in (torch.qint8, torch.quint8, torch.qint32):
+        return NotImplemented
+    if tensor.qscheme() == torch.per_tensor_affine:
+        return torch._make_per_tensor_quantized_tensor, (tensor.int_repr(), tensor.q_scale(), tensor.q_zero_point())
+    scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+    return torch._make_per_channel_quantized_tensor, (
+        tensor.int_repr(),
+        scales,
+        zero_points,
+        tensor.q_per_channel_axis(),
+    )
+
+
+def _coo(indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:
+    device = values.device
+    return torch.sparse_coo_tensor(
+        indices, values, shape, device=device, is_coalesced=coalesced, check_invariants=False
+    )
+
+
+def _compressed(compressed: Tensor, plain: Tensor, values: Tensor, shape: torch.Size, layout: torch.layout) -> Tensor:
+    return torch.sparse_compressed_tensor(
+        compressed, plain, values, shape, layout=layout, device=values.device, check_invariants=False
+    )
+
+
+def _meta(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
