@@ -17,7 +17,7 @@ VARIANTS = {"farcall": "farcall", "tonic-single": "tonic", "tonic-multi": "tonic
 
 
 def time_case(variant: str, link: str, case: str) -> Figure:
-    command = ["cargo", "run", "--quiet", "--release", "--locked", "--", variant, link, case.removeprefix("rust_")]
+    command = ["cargo", "run", "--quiet", "--release", "--", variant, link, case.removeprefix("rust_")]
     output = subprocess.run(command, cwd=CRATE, check=True, stdout=subprocess.PIPE, text=True).stdout
     return Figure(*map(float, output.split()))
 
