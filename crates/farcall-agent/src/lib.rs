@@ -18,6 +18,7 @@ mod net;
 mod refs;
 mod scheduler;
 pub mod status;
+mod trace;
 
 pub use agent::Agent;
 pub use autograd::{Context, Graph, Pass};

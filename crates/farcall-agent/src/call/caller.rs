@@ -17,6 +17,7 @@ use super::message::{Direction, Incoming, Outgoing};
 use super::send::own_lane;
 use crate::net::{Peer, Urgency};
 use crate::status::Activity;
+use crate::trace::Step;
 use crate::{Agent, Error, Notify, Ref};
 
 /// Asynchronous requests this close together share a system call: 8 µs a call instead of 17.
@@ -225,6 +226,7 @@ impl Agent {
         let created = op.creates().then(|| self.new_ref(peer.id));
         created.iter().for_each(|reference| packed.refs.insert(0, reference.clone()));
 
+        self.trace(Step::Call(&function), peer, call.number);
         self.register(&call, !blocking);
         // Checked after registering, so that either this or the sweep that follows a loss ends the call.
         if let Err(error) = self.check_running().and_then(|()| peer.check_live()) {
@@ -270,6 +272,8 @@ impl Agent {
             table.deadlines.remove(&(deadline, number));
         }
         drop(table);
+        let failed = !outcome.as_ref().is_ok_and(|reply| reply.fault.is_none());
+        self.trace(Step::End { failed }, &call.peer, number);
         let outcome = outcome.and_then(|reply| match &reply.fault {
             Some(fault @ Fault { kind: FaultKind::Lost(_), .. }) => Err(self.error_of(fault.clone())),
             _ => Ok(reply),
@@ -277,7 +281,10 @@ impl Agent {
         let mut state = call.state.lock();
         match outcome {
             Ok(_) if call.creates => {}
-            Ok(reply) => state.reply = Some(Box::new(reply)),
+            Ok(mut reply) => {
+                reply.message.expire_at(call.deadline());
+                state.reply = Some(Box::new(reply));
+            }
             Err(error) => state.error = Some(Box::new(error)),
         }
         call.done.store(true, Release);

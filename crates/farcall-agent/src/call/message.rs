@@ -1,16 +1,18 @@
 //! A message as the host sees it, and its way through the channels.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use farcall_link::channel::{Arrival, Basic, Block, Channel, Chunks, Route};
 use farcall_link::{Buffer, Part};
+use farcall_proto::card::Card;
 use farcall_proto::envelope::{Contents, Format, Routed};
 use farcall_proto::refs::Status;
 use farcall_proto::tensor::{Descriptor, Device};
 use farcall_proto::{Violation, WorkerId, limits};
 use smallvec::SmallVec;
 
-use super::transfer::Transfer;
+use super::transfer::{Transfer, bounded};
 use crate::net::Peer;
 use crate::{Agent, Context, Error, Ref};
 
@@ -76,6 +78,11 @@ impl Incoming {
         self.refs.iter().try_for_each(Ref::confirm)
     }
 
+    /// Makes the chunks that are still coming due by `deadline`.
+    pub(super) fn expire_at(&mut self, deadline: Option<Instant>) {
+        self.routed.iter_mut().flat_map(|routed| &mut routed.1).for_each(|transfer| transfer.deadline = deadline);
+    }
+
     /// The tensor memory, each block on its target device. Waits for those that are still coming.
     pub fn take_blocks(&mut self, agent: &Agent) -> Result<Vec<Arrival>, Error> {
         let mut routed = std::mem::take(&mut self.routed).into_iter().peekable();
@@ -120,6 +127,10 @@ pub(super) struct Packed<'a> {
     pub trailing: Vec<(u64, Chunks<'a>)>,
 }
 
+fn device_map<'c>(caller: &'c Card, callee: &Card) -> &'c [(Device, Device)] {
+    caller.device_maps.get(&callee.name).map_or(&[], Vec::as_slice)
+}
+
 /// Bytes that follow a message in chunks.
 pub(super) fn trailing_size(contents: &Contents) -> u64 {
     contents
@@ -155,6 +166,25 @@ impl Agent {
         peer.channels.get_or_init(|| self.config.channels.shared_with(&card.channels, card.host == self.card.host))
     }
 
+    fn channel_for<'p>(&self, peer: &'p Peer, source: &Device, target: &Device) -> Option<&'p Arc<dyn Channel>> {
+        self.channels_with(peer).iter().find(|channel| channel.serves(&source.kind, &target.kind))
+    }
+
+    /// Each pair of devices by which this worker's requests or replies can reach `to`, and its channel's name.
+    pub fn routes(&self, to: &Card) -> Vec<(Device, Device, Option<String>)> {
+        let (peer, requests, replies) = (self.peer(to.id), device_map(&self.card, to), device_map(to, &self.card));
+        let mut pairs: Vec<_> =
+            requests.iter().cloned().chain(replies.iter().map(|(a, b)| (b.clone(), a.clone()))).collect();
+        pairs.push((Device::CPU, Device::CPU));
+        pairs.sort_unstable();
+        pairs.dedup();
+        let choose = |(source, target): (Device, Device)| {
+            let channel = self.channel_for(&peer, &source, &target).map(|channel| channel.name().to_owned());
+            (source, target, channel)
+        };
+        pairs.into_iter().map(choose).collect()
+    }
+
     /// The device on `peer` for memory from `source`, and the channel that takes it there.
     pub(crate) fn route<'p>(
         &self,
@@ -165,7 +195,7 @@ impl Agent {
         let me = &self.card;
         let them = peer.card.get().ok_or_else(|| Error::UnknownWorker(peer.name()))?;
         let (caller, callee) = if direction == Direction::Request { (me, them) } else { (them, me) };
-        let mut pairs = caller.device_maps.get(&callee.name).into_iter().flatten();
+        let mut pairs = device_map(caller, callee).iter();
         let mapped = match direction {
             Direction::Request => pairs.find(|pair| pair.0 == *source).map(|pair| &pair.1),
             Direction::Reply => pairs.find(|pair| pair.1 == *source).map(|pair| &pair.0),
@@ -176,12 +206,11 @@ impl Agent {
                 Direction::Reply => ("Response", format!("{{...: \"{source}\"}}")),
             };
             return Err(Error::Message(format!(
-                "{side} device mapping is not available for destination {}, but found tensor on device: {source}. Move it to the CPU, or on {} call set_device_map({:?}, {entry}) on the options",
+                "{side} device mapping is not available for destination {}, but found tensor on device: {source}. The TensorPipe RPC backend only supports CPU tensors by default. Move it to the CPU, or have {} call `set_device_map` on `TensorPipeRpcBackendOptions` with ({:?}, {entry})",
                 them.name, caller.name, callee.name
             )));
         };
-        let channel = self.channels_with(peer).iter().find(|channel| channel.serves(&source.kind, &target.kind));
-        channel.map(|channel| (target.clone(), channel)).ok_or_else(|| {
+        self.channel_for(peer, source, target).map(|channel| (target.clone(), channel)).ok_or_else(|| {
             Error::Message(format!(
                 "{} and {} have no channel in common from {source} to {target}. Leave _channels unset, or register such a channel on both",
                 me.name, them.name
@@ -234,7 +263,7 @@ impl Agent {
             if channel.name() != Basic::NAME {
                 let transfer = shipment.rest.map(|chunks| {
                     let number = self.transfers.fresh_number();
-                    packed.trailing.push((number, chunks));
+                    packed.trailing.push((number, bounded(chunks, size)));
                     number
                 });
                 let Route { source, target, size } = route;

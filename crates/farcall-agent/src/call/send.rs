@@ -108,6 +108,12 @@ impl Agent {
                 let mut chunks = chunks.filter(|chunk| !matches!(chunk, Ok(chunk) if chunk.size() == 0));
                 outcome = chunks.try_for_each(|chunk| send(smallvec![chunk.map_err(failed)?])).map(|()| None);
             }
+            outcome
+                .as_ref()
+                .err()
+                .into_iter()
+                .flat_map(super::transfer::abandonment)
+                .try_for_each(|chunk| send(smallvec![chunk]))?;
             send(SmallVec::new())?;
         }
         outcome

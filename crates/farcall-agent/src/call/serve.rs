@@ -14,6 +14,7 @@ use super::message::{Direction, Incoming, Outgoing};
 use crate::net::{Peer, Urgency};
 use crate::scheduler::{Job, Lane};
 use crate::status::Activity;
+use crate::trace::Step;
 use crate::{Agent, Error, Ref, Value};
 
 /// Cancellations remembered for each peer. Each is looked for when its request would start, since it
@@ -121,6 +122,7 @@ impl Responder {
     fn answer(&mut self, mut fault: Option<Fault>, mut message: Outgoing<'_>) {
         let Some(call) = self.call.take().filter(|_| !self.agent.is_inherited()) else { return };
         self.started();
+        self.agent.trace(Step::Answer { failed: fault.is_some() }, &self.peer, call);
         if let Some(reference) = self.created.take() {
             // Whoever uses the reference is told. The creator learns only that there is an outcome.
             reference
@@ -219,6 +221,8 @@ impl Agent {
             }
         }
         request.responder().gate = lane;
+        let (_, function, _, responder) = &*request.0;
+        self.trace(Step::Serve(function), &responder.peer, responder.origin().1);
         match request.op() {
             Op::Discover(..) | Op::Backward(_) => self.serve_pass(request),
             _ => self.host.serve(request),

@@ -1,0 +1,77 @@
+//! Records when calls begin and end, for `farcall run --trace`.
+//!
+//! Every process appends to the file that `FARCALL_TRACE` names, one line in one write for each event. Nothing
+//! is buffered, so a worker that is killed loses nothing, and a call that never ends still has its beginning.
+//!
+//! ```text
+//! STEP NANOSECONDS PID WORKER CALLER'S-INCARNATION CALL-NUMBER PEER [FUNCTION]
+//! ```
+
+use std::fs::File;
+use std::io::Write;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{SystemTime, UNIX_EPOCH};
+use std::{env, process};
+
+use crate::Agent;
+use crate::net::Peer;
+
+/// Events that one process records. Each call makes two on either end.
+const MOST_EVENTS: u64 = 1_000_000;
+/// Characters kept of a function's name.
+const LONGEST_NAME: usize = 200;
+
+static FILE: LazyLock<Option<File>> = LazyLock::new(|| {
+    let path = env::var_os("FARCALL_TRACE").filter(|path| !path.is_empty())?;
+    let opened = File::options().append(true).open(&path);
+    opened.inspect_err(|error| tracing::warn!("cannot record calls in FARCALL_TRACE {path:?}: {error}")).ok()
+});
+static EVENTS: AtomicU64 = AtomicU64::new(0);
+
+/// What happened to a call.
+#[derive(Clone, Copy)]
+pub(crate) enum Step<'a> {
+    /// The caller sends the request for this function.
+    Call(&'a str),
+    /// The callee starts on it.
+    Serve(&'a str),
+    /// The callee answers.
+    Answer { failed: bool },
+    /// The caller has the answer, or has given up.
+    End { failed: bool },
+}
+
+impl Agent {
+    #[inline]
+    pub(crate) fn trace(&self, step: Step<'_>, peer: &Peer, call: u64) {
+        if let Some(file) = &*FILE {
+            self.record(file, step, peer, call);
+        }
+    }
+
+    #[cold]
+    fn record(&self, mut file: &File, step: Step<'_>, peer: &Peer, call: u64) {
+        let (name, earlier) = (&self.card.name, EVENTS.fetch_add(1, Relaxed));
+        if earlier >= MOST_EVENTS {
+            if earlier == MOST_EVENTS {
+                tracing::warn!("{name} has traced {MOST_EVENTS} events, and traces no more");
+            }
+            return;
+        }
+        let (word, caller, function) = match step {
+            Step::Call(function) => ("call", self.id(), function),
+            Step::Serve(function) => ("serve", peer.id, function),
+            Step::Answer { failed } => (if failed { "answer-failed" } else { "answer" }, peer.id, ""),
+            Step::End { failed } => (if failed { "end-failed" } else { "end" }, self.id(), ""),
+        };
+        let function: String = function.chars().take(LONGEST_NAME).map(|c| if c == '\n' { ' ' } else { c }).collect();
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+        let (pid, caller, peer) = (process::id(), caller.incarnation, peer.name());
+        let line = format!("{word} {now} {pid} {name} {caller} {call} {peer} {function}\n");
+        if let Err(error) = file.write_all(line.as_bytes()) {
+            EVENTS.store(MOST_EVENTS + 1, Relaxed);
+            tracing::warn!("{name} traces no more: {error}");
+        }
+    }
+}
