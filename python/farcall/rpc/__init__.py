@@ -14,6 +14,7 @@ from farcall.rpc._group import (
     get_worker_infos,
     on_membership_change,
 )
+from farcall.rpc._launch import launch
 from farcall.rpc._lifecycle import get_rpc_timeout, init_rpc, is_available, shutdown
 from farcall.rpc._options import RpcBackendOptions, TensorPipeRpcBackendOptions
 from farcall.rpc._rref import PyRRef, RRef
@@ -58,6 +59,7 @@ __all__ = [
     "init_backend",
     "init_rpc",
     "is_available",
+    "launch",
     "on_membership_change",
     "register_backend",
     "remote",
