@@ -6,7 +6,7 @@ BIN := .venv/bin
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: build demo bench test test-rust test-loom test-python test-slow conformance lint format
+.PHONY: build demo bench test test-rust test-loom test-python test-slow soak conformance lint format
 .NOTPARALLEL:
 
 build: .venv/installed
@@ -33,6 +33,10 @@ test-python: build
 
 test-slow: build
 	$(BIN)/pytest -m slow
+
+# Needs root, iproute2 and nftables. For example: SOAK_SECONDS=60 SOAK_GROUP=fixed make soak
+soak: build
+	$(BIN)/pytest tests/soak/soak.py --timeout=0
 
 conformance: build
 	$(BIN)/python tests/conformance/run.py $(ARGS)

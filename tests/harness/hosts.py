@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import re
+import shutil
 import subprocess
 
 import pytest
@@ -14,10 +16,10 @@ _CLONE_NEWNET = 0x40000000
 
 
 class Host:
-    """A network namespace whose interface `wire` has the address `address`."""
+    """A network namespace whose interface `wire` has the addresses `address` and `address6`."""
 
-    def __init__(self, keeper, address):
-        self.address = address
+    def __init__(self, keeper, number):
+        self.address, self.address6 = f"10.213.0.{number}", f"fd00:213::{number}"
         self._keeper = keeper
         self._keeper.start(_call_libc, "unshare", _CLONE_NEWNET)
         if isinstance(error := self._keeper.error(), PermissionError):
@@ -32,6 +34,41 @@ class Host:
         """Move a fresh worker here. It is told nothing about which interface to use."""
         worker.do(_enter, self._keeper.pid)
 
+    def command(self, *command):
+        """A command line that runs a program on this host, for `Cluster.launch`."""
+        unset = ["env", "-u", "TP_SOCKET_IFNAME", "-u", "GLOO_SOCKET_IFNAME"]
+        return ["nsenter", f"--net=/proc/{self._keeper.pid}/ns/net", *unset, *command]
+
+    def nft(self, rules):
+        """Load nftables rules. Skips the test where nftables is not installed."""
+        if shutil.which("nft") is None:
+            pytest.skip("filtering packets needs nftables")
+        self.run("nft", rules)
+
+    def drop(self, *matches):
+        """Discard each packet from the network that one of these nftables expressions matches, until `heal`."""
+        self._filter("input", "iifname", matches)
+
+    def lose_packets(self, percent):
+        """Discard a share of what arrives, until `heal`."""
+        self.drop(f"numgen random mod 100 < {percent}")
+
+    def isolate(self):
+        """Discard all that comes or goes, until `heal`. Unlike `cut`, this leaves the host's routes in place."""
+        self.drop("")
+        self._filter("output", "oifname", [""])
+
+    def dropped(self):
+        """How many packets have been discarded since the last `heal`."""
+        return sum(map(int, re.findall(r"counter packets (\d+)", self.run("nft", "list", "ruleset"))))
+
+    def heal(self):
+        self.nft("flush ruleset")
+
+    def _filter(self, hook, side, matches):
+        rules = "".join(f"{side} wire {match} counter drop; " for match in matches)
+        self.nft(f"table inet faults {{ chain {hook} {{ type filter hook {hook} priority 0; {rules}}}; }}")
+
     def cut(self):
         """Take the host off the network, closing no socket."""
         self.run("ip", "link", "set", "wire", "down")
@@ -39,14 +76,15 @@ class Host:
     def connect(self):
         """Put the host on the network."""
         self.run("ip", "link", "set", "wire", "up")
+        self.run("ip", "address", "replace", f"{self.address6}/64", "dev", "wire", "nodad")
         until(lambda: "state UP" in self.run("ip", "link", "show", "wire"), "the link to come up")
 
 
 def make_hosts(count, new_process):
     """`count` connected hosts. Each namespace lives as long as a process from `new_process(name)`."""
-    bridge = Host(new_process("bridge"), None)
+    bridge = Host(new_process("bridge"), 0)
     bridge.run("ip", "link", "add", "name", "hub", "up", "type", "bridge")
-    hosts = [Host(new_process(f"host{n}"), f"10.213.0.{n + 1}") for n in range(count)]
+    hosts = [Host(new_process(f"host{n}"), n + 1) for n in range(count)]
     for n, host in enumerate(hosts):
         port, namespace = f"port{n}", str(host._keeper.pid)
         bridge.run("ip", "link", "add", port, "type", "veth", "peer", "name", "wire", "netns", namespace)
