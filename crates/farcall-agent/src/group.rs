@@ -35,6 +35,7 @@ pub(crate) struct Group {
     /// Kept after the start only to find a rank 0 that has restarted.
     directory: Mutex<Option<Directory>>,
     seeking_rank_zero: AtomicBool,
+    arrivals: Mutex<rendezvous::Arrivals>,
     mail: Mutex<gather::Mail>,
     pub shutdown: Mutex<Shutdown>,
     draining: AtomicBool,
@@ -53,6 +54,7 @@ impl Group {
             formed: OnceLock::new(),
             directory: Mutex::default(),
             seeking_rank_zero: AtomicBool::new(false),
+            arrivals: Mutex::default(),
             mail: Mutex::default(),
             shutdown: Mutex::default(),
             draining: AtomicBool::new(false),

@@ -66,22 +66,16 @@ impl<B: AsRef<[u8]>> Message<B> {
     }
 }
 
-/// The piece of a message that is being filled.
-enum Piece<B> {
-    Prefix([u8; HEADER]),
-    Head(B),
-    Part(Message<B>, B),
-}
-
+/// A message that is being filled: first its prefix, then its head, then the last of its parts.
 struct Partial<B> {
-    piece: Piece<B>,
+    prefix: [u8; HEADER],
+    message: Option<Message<B>>,
     filled: usize,
-    part_count: usize,
 }
 
 impl<B> Default for Partial<B> {
     fn default() -> Self {
-        Self { piece: Piece::Prefix([0; HEADER]), filled: 0, part_count: 0 }
+        Self { prefix: [0; HEADER], message: None, filled: 0 }
     }
 }
 
@@ -91,45 +85,39 @@ fn part_length(head: &[u8], index: usize) -> u64 {
 
 impl<B: AsRef<[u8]> + AsMut<[u8]>> Partial<B> {
     fn unfilled(&mut self) -> &mut [u8] {
-        let whole = match &mut self.piece {
-            Piece::Prefix(prefix) => prefix.as_mut_slice(),
-            Piece::Head(buffer) | Piece::Part(_, buffer) => buffer.as_mut(),
+        let whole = match &mut self.message {
+            None => self.prefix.as_mut_slice(),
+            Some(message) => message.parts.last_mut().unwrap_or(&mut message.head).as_mut(),
         };
         &mut whole[self.filled..]
     }
 
-    /// Moves on past every piece that is full. Returns the message after its last.
-    fn settle(&mut self, take: &mut impl FnMut(usize) -> Option<B>) -> Result<Option<Message<B>>, Violation> {
+    /// Moves on past every piece that is full. Returns whether the message is whole.
+    fn settle(&mut self, take: &mut impl FnMut(usize) -> Option<B>) -> Result<bool, Violation> {
         let mut take = |length: u64| usize::try_from(length).ok().and_then(&mut *take).ok_or(Violation::Memory(length));
         while self.unfilled().is_empty() {
             self.filled = 0;
-            let message = match mem::replace(&mut self.piece, Piece::Prefix([0; HEADER])) {
-                Piece::Prefix(prefix) => {
-                    let (envelope, count) = split(prefix);
-                    Violation::check("an envelope size", envelope as u64, limits::ENVELOPE)?;
-                    Violation::check("a part count", count.into(), limits::PARTS)?;
-                    self.part_count = count as usize;
-                    self.piece = Piece::Head(take(8 * u64::from(count) + envelope as u64)?);
-                    continue;
-                }
-                Piece::Head(head) => {
-                    let lengths = (0..self.part_count).map(|index| part_length(head.as_ref(), index));
-                    let size = lengths.fold((HEADER + head.as_ref().len()) as u64, u64::saturating_add);
-                    Violation::check("a message size", size, limits::MESSAGE)?;
-                    Message { head, parts: SmallVec::with_capacity(self.part_count), size }
-                }
-                Piece::Part(mut message, part) => {
-                    message.parts.push(part);
-                    message
-                }
+            let (envelope, count) = split(self.prefix);
+            let Some(Message { head, parts, size }) = &mut self.message else {
+                Violation::check("an envelope size", envelope as u64, limits::ENVELOPE)?;
+                Violation::check("a part count", count.into(), limits::PARTS)?;
+                let head = take(8 * u64::from(count) + envelope as u64)?;
+                self.message = Some(Message { head, parts: SmallVec::new(), size: 0 });
+                continue;
             };
-            if message.parts.len() == self.part_count {
-                return Ok(Some(message));
+            let (head, count) = (B::as_ref(head), count as usize);
+            if parts.is_empty() {
+                let lengths = (0..count).map(|index| part_length(head, index));
+                *size = lengths.fold((HEADER + head.len()) as u64, u64::saturating_add);
+                Violation::check("a message size", *size, limits::MESSAGE)?;
+                parts.reserve_exact(count);
             }
-            let part = take(part_length(message.head.as_ref(), message.parts.len()))?;
-            self.piece = Piece::Part(message, part);
+            if parts.len() == count {
+                return Ok(true);
+            }
+            parts.push(take(part_length(head, parts.len()))?);
         }
-        Ok(None)
+        Ok(false)
     }
 }
 
@@ -185,7 +173,7 @@ impl<B: AsRef<[u8]> + AsMut<[u8]>> Assembler<B> {
         }
         self.frame_left -= count;
         self.current.filled += count;
-        let message = self.current.settle(take)?;
+        let message = if self.current.settle(take)? { self.current.message.take() } else { None };
         match (&message, self.frame_left) {
             (Some(_), 1..) => return Err(Violation::Malformed("frame: it runs past its message")),
             (None, 0) => {

@@ -147,6 +147,12 @@ impl Secret {
         mac
     }
 
+    /// Tells secrets apart, and gives away no more than a sealed card does.
+    pub fn fingerprint(&self) -> u64 {
+        let [a, b, c, d, e, f, g, h, ..] = Proof::from(self.mac(&[b"fingerprint"]).finalize().into_bytes());
+        u64::from_le_bytes([a, b, c, d, e, f, g, h])
+    }
+
     /// Encodes a card for the store, so that one written without the secret can be told apart.
     pub fn seal(&self, card: &Card) -> Vec<u8> {
         let bytes = encode(card);

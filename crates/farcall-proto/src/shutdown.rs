@@ -53,6 +53,11 @@ impl Shutdown {
         self.finished = true;
     }
 
+    /// Whether this worker has entered shutdown.
+    pub fn is_entered(&self) -> bool {
+        self.told.is_some()
+    }
+
     /// Whether the group has finished. The agent tells every peer so as it leaves.
     pub fn is_finished(&self) -> bool {
         self.finished

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use farcall_agent::{Agent, Call, Error, Notify, Reply};
 use parking_lot::Mutex;
+use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
@@ -15,6 +16,7 @@ use smallvec::SmallVec;
 use crate::errors::{Failure, OrRaise, exception};
 use crate::host::report;
 use crate::interpreter::ExitGuard;
+use crate::profiler::Range;
 use crate::values::decode;
 
 /// How often a future is looked at once its agent has stopped, when only a callback can still complete it.
@@ -65,21 +67,31 @@ impl Shared {
 
     fn settle_later(self: &Arc<Self>) {
         let shared = self.clone();
-        self.agent.spawn(move || Python::attach(|py| shared.settle(py)));
+        self.agent.spawn(move || Python::attach(|py| report(py, shared.settle(py))));
     }
 
-    fn settle(&self, py: Python<'_>) {
-        let Some(call) = self.call.as_ref().filter(|call| call.is_done()) else { return };
-        let Some(future) = self.state.lock().future.take() else { return };
+    /// Fails only with what a signal handler raised. The future is then complete, or still has its reply.
+    fn settle(&self, py: Python<'_>) -> PyResult<()> {
+        let Some(call) = self.call.as_ref().filter(|call| call.is_done()) else { return Ok(()) };
+        // A pending signal would otherwise be raised in the unpickler, and fail the future.
+        py.check_signals()?;
+        let Some(future) = self.state.lock().future.take() else { return Ok(()) };
         // The reply to a request that creates a value holds nothing.
         let outcome = call.take().map_or_else(|| Ok(py.None().into_bound(py)), |reply| outcome(py, &self.agent, reply));
         let succeeded = outcome.is_ok();
-        let finished = match outcome {
-            Ok(value) => future.call_method1(py, intern!(py, "_succeed"), (value,)),
-            Err(error) => future.call_method1(py, intern!(py, "_fail"), (error.into_value(py),)),
+        let interrupted = outcome.as_ref().err().filter(|error| error.is_instance_of::<PyKeyboardInterrupt>(py));
+        let mut interruption = interrupted.map(|error| error.clone_ref(py));
+        let (method, argument) = match outcome {
+            Ok(value) => (intern!(py, "_succeed"), value.unbind()),
+            Err(error) => (intern!(py, "_fail"), error.into_value(py).into_any()),
         };
-        report(py, finished);
+        // Only a signal handler raises in these, and they can be repeated.
+        if let Err(error) = future.call_method1(py, method, (&argument,)) {
+            interruption = Some(error);
+            report(py, future.call_method1(py, method, (&argument,)));
+        }
         self.complete(succeeded);
+        interruption.map_or(Ok(()), Err)
     }
 
     fn complete(&self, succeeded: bool) {
@@ -122,9 +134,9 @@ impl Promise {
     }
 
     /// Completes the future if its reply is here.
-    fn poll(&self, py: Python<'_>) {
+    fn poll(&self, py: Python<'_>) -> PyResult<()> {
         let _guard = ExitGuard::new();
-        self.0.settle(py);
+        self.0.settle(py)
     }
 
     /// Whether the callee has replied.
@@ -134,10 +146,9 @@ impl Promise {
     }
 
     /// Ends the call if it is in flight, and says whether it was.
-    fn cancel(&self, py: Python<'_>) -> bool {
+    fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
         let cancelled = self.0.call.as_ref().is_some_and(|call| self.0.agent.cancel(call));
-        self.poll(py);
-        cancelled
+        self.poll(py).map(|()| cancelled)
     }
 
     /// A promise of the same agent, for a future that Python completes.
@@ -156,6 +167,7 @@ impl Promise {
 #[pyfunction]
 pub fn wait_all(py: Python<'_>, promises: Vec<Bound<'_, Promise>>, timeout: Option<f64>) -> PyResult<Option<usize>> {
     let _guard = ExitGuard::new();
+    let _range = Range::open(py, || "rpc_wait".into());
     let promises: SmallVec<[&Arc<Shared>; 1]> = promises.iter().map(|promise| &promise.get().0).collect();
     let deadline =
         timeout.and_then(|seconds| Instant::now().checked_add(Duration::try_from_secs_f64(seconds.max(0.0)).ok()?));
@@ -201,7 +213,7 @@ fn watch_until_done(
             Err(error) => return Err(exception(py, error)),
         };
         for index in due {
-            promises[index].settle(py);
+            promises[index].settle(py)?;
             match promises[index].state.lock().succeeded {
                 Some(false) => return Ok(Some(index)),
                 Some(true) => left -= usize::from(!std::mem::replace(&mut complete[index], true)),

@@ -91,7 +91,13 @@ impl Encoder<'_> {
         let py = value.py();
         let mut tables = Tables { refs: self.subject.into_iter().cloned().collect(), ..Tables::default() };
         let (body, buffers) = if self.format == Format::Packed {
-            (PyBytes::new(py, &packed::encode(value, &mut tables)?).unbind(), Vec::new())
+            let body = packed::encode(value, &mut tables)?;
+            if matches!(self.scope, Some((_, true))) && tables.tensors.iter().any(|tensor| tensor.requires_grad) {
+                return Err(PyRuntimeError::new_err(
+                    "a call by name carries no gradient: detach the tensor, or pass the function itself",
+                ));
+            }
+            (PyBytes::new(py, &body).unbind(), Vec::new())
         } else {
             let context = self.scope.as_ref().filter(|(_, recording)| *recording);
             tables.recording = context.map(|(context, _)| (PyContext::new(self.agent, context), self.direction));

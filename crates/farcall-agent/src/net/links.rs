@@ -203,7 +203,7 @@ impl Agent {
     fn end_link(&self, link: &Link, ending: Ending) {
         let alone = link.peer.connection.lock().links.len() <= 1;
         if alone || !ending.concerns_only_the_link || link.used_by_peer.load(Relaxed) {
-            return self.lose(&link.peer, ending);
+            return self.lose_after_asking(&link.peer, ending);
         }
         // The peer's last words may still be on the other link.
         self.close_link(link);

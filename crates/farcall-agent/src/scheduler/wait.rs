@@ -57,6 +57,7 @@ impl Notify {
 pub(crate) struct Spin<'a> {
     agent: &'a Agent,
     quiet_since: Option<Instant>,
+    polls: u32,
 }
 
 impl<'a> Spin<'a> {
@@ -65,16 +66,23 @@ impl<'a> Spin<'a> {
     /// A yield this long went to a thread that computes. Sleepers preempt such a thread and
     /// yielders do not, so spinning stops for a while.
     const LOST_SLICE: Duration = Duration::from_millis(1);
+    /// A yield takes as long as a dozen polls of memory, and a message that comes meanwhile waits for it.
+    const POLLS_PER_YIELD: u32 = 16;
     const RESPITE: Duration = Duration::from_millis(20);
 
     pub fn new(agent: &'a Agent) -> Self {
-        Self { agent, quiet_since: None }
+        Self { agent, quiet_since: None, polls: 0 }
     }
 
     /// Yields, so that a peer on the same core can run, and says whether to poll again.
     pub fn go_on(&mut self, moved: bool) -> bool {
         if moved {
             self.quiet_since = None;
+            return true;
+        }
+        self.polls += 1;
+        if !self.polls.is_multiple_of(Self::POLLS_PER_YIELD) && !self.agent.links.has_sockets() {
+            std::hint::spin_loop();
             return true;
         }
         let (now, crowded_until) = (Instant::now(), &self.agent.scheduler.crowded_until);

@@ -20,7 +20,7 @@ pub struct Captured {
     dtype: DataType,
     device: Device,
     view: View,
-    requires_grad: bool,
+    pub requires_grad: bool,
 }
 
 /// Parses `cpu` or `KIND:INDEX`.
