@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
-use std::{fmt, io, thread};
+use std::{fmt, io, process, thread};
 
 use compact_str::CompactString;
 use farcall_link::transport::{Blocking, shm};
@@ -57,6 +58,12 @@ pub struct LinkStatus {
 /// One worker's account of itself. Each list of calls holds at most 1,000, oldest first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
+    /// Its process, on its own host.
+    pub pid: u32,
+    /// The ranks of its fixed-size group that have not joined, or are gone.
+    pub missing: Vec<u32>,
+    /// Whether it waits in a graceful shutdown for the rest of its fixed-size group.
+    pub in_shutdown: bool,
     /// Its open links.
     pub links: Vec<LinkStatus>,
     /// The calls that it runs.
@@ -65,6 +72,8 @@ pub struct Status {
     pub queued: Vec<Activity<Duration, String>>,
     /// The calls that it has made and that have not ended.
     pub outgoing: Vec<Activity<Duration, String>>,
+    /// The calls that it has yet to answer. Besides those listed, they may wait for a future or a reference's value.
+    pub unanswered: usize,
     /// Its references.
     pub refs: Counts,
     /// Its autograd contexts.
@@ -97,7 +106,12 @@ impl Agent {
             calls.into_iter().map(named).collect()
         };
         let [running, queued] = self.scheduler.requests(MOST_LISTED).map(describe);
+        let missing = self.group.roster.read().missing();
+        let in_shutdown = self.group.shutdown.lock().is_entered();
         Status {
+            pid: process::id(),
+            missing,
+            in_shutdown,
             links: self
                 .members()
                 .iter()
@@ -107,6 +121,7 @@ impl Agent {
             running,
             queued,
             outgoing: describe(self.calls.activities(MOST_LISTED)),
+            unanswered: self.calls.unanswered.load(Relaxed),
             refs: self.ref_counts(),
             contexts: self.context_numbers().len(),
             passes: self.pass_count(),

@@ -8,7 +8,7 @@ import argparse
 from collections.abc import Sequence
 
 import farcall
-from farcall.cli import run
+from farcall.cli import run, status
 
 __all__ = ["main"]
 
@@ -19,6 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"farcall {farcall.__version__}")
     subcommands = parser.add_subparsers(title="commands", required=True)
     run.add_parser(subcommands)
+    status.add_parser(subcommands)
     arguments = parser.parse_args(argv)
-    status: int = arguments.execute(arguments)
-    return status
+    exit_status: int = arguments.execute(arguments)
+    return exit_status

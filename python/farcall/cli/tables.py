@@ -1,0 +1,80 @@
+"""The tables that `farcall status` prints."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+__all__ = ["CALL_STATES", "render"]
+
+CALL_STATES = ("running", "queued", "outgoing")
+# Rows for each worker and state, and items in a list. `--json` has the rest.
+_MOST_SHOWN = 10
+
+
+def render(workers: list[dict[str, Any]]) -> str:
+    answering = [worker for worker in workers if worker["error"] is None]
+    sections = [
+        _table(
+            ["WORKER", "RANK", "HOST", "PID", "STATE", "SERVING", "OWNS", "HOLDS", "CONTEXTS", "LINKS"],
+            map(_summary, workers),
+        ),
+        _table(
+            ["WORKER", "CALL", "FUNCTION", "PEER", "AGE"],
+            (row for worker in answering for state in CALL_STATES for row in _calls(worker, state)),
+        ),
+        "\n".join(map(_printable, _remarks(workers, answering))),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _summary(worker: dict[str, Any]) -> list[object]:
+    identity = [worker["name"], worker["rank"], worker["host"]]
+    if worker["error"] is not None:
+        return [*identity, "-", "NO ANSWER", *["-"] * 5]
+    links = [
+        f"{link['peer']} ({link['transport']}" + (f", {link['backlog']:,} bytes unsent)" if link["backlog"] else ")")
+        for link in sorted(worker["links"], key=lambda link: -link["backlog"])
+    ]
+    counts = [worker["unanswered"], worker["refs"]["owned"], worker["refs"]["held"], worker["contexts"]]
+    return [*identity, worker["pid"], "in shutdown" if worker["in_shutdown"] else "up", *counts, _some(links) or "-"]
+
+
+def _calls(worker: dict[str, Any], state: str) -> Iterable[list[object]]:
+    """One row for all the calls of one function and peer, with the age of the oldest."""
+    oldest_first = [((call["function"], call["peer"]), call["age"]) for call in worker[state]]
+    counts, ages = Counter(key for key, _ in oldest_first), dict(reversed(oldest_first))
+    for (function, peer), count in list(counts.items())[:_MOST_SHOWN]:
+        yield [
+            worker["name"],
+            state if count == 1 else f"{state} x{count}",
+            function,
+            f"{'to' if state == 'outgoing' else 'from'} {peer}",
+            f"{ages[function, peer]:.1f} s",
+        ]
+    if len(counts) > _MOST_SHOWN:
+        yield [worker["name"], state, f"and {len(counts) - _MOST_SHOWN} more", "", ""]
+
+
+def _remarks(workers: list[dict[str, Any]], answering: list[dict[str, Any]]) -> Iterable[str]:
+    for worker in workers:
+        if worker["error"] is not None:
+            yield f"{worker['name']} does not answer: {worker['error']}"
+    listed = {worker["rank"] for worker in workers}
+    if absent := sorted({rank for worker in answering for rank in worker["missing"]} - listed):
+        yield f"Not joined: {_some([f'rank {rank}' for rank in absent])}"
+
+
+def _some(items: list[str]) -> str:
+    more = len(items) - _MOST_SHOWN
+    return ", ".join(items[:_MOST_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _printable(value: object) -> str:
+    """Names come from other processes. None of them may steer the terminal or start a line."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(value))
+
+
+def _table(heading: list[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [heading, *([_printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines) if lines[1:] else ""
