@@ -9,9 +9,9 @@ import torch
 
 from farcall import _native
 from farcall.autograd._graph import ContextState, Recorder
-from farcall.autograd._leaves import watch_data_parallel
 from farcall.autograd._pass import Share
-from farcall.rpc import _handlers, _rref, functions
+from farcall.autograd._replicas import watch_data_parallel
+from farcall.rpc import _handlers, _rref, _thread_state, functions
 from farcall.rpc._errors import CallCancelledError, WorkerLostError
 from farcall.serialization import _blocks, _exceptions, _pickling, _tensors
 
@@ -47,8 +47,10 @@ def connect() -> None:
             cancel_handler=_handlers.cancel_handler,
             is_grad_enabled=torch.is_grad_enabled,
             set_grad_enabled=torch._C._set_grad_enabled,
-            thread_state_probes=_handlers.THREAD_STATE_PROBES,
-            clean_thread=_handlers.clean_thread,
+            thread_state_probes=_thread_state.PROBES,
+            clean_thread=_thread_state.clean,
+            profiler_globals=vars(torch.autograd.profiler),
+            profiler_range=torch._C._profiler._RecordFunctionFast,
             describe_error=_exceptions.describe,
             remote_error=_exceptions.rebuild,
             unpickling_error=_exceptions.explain_unpickling,

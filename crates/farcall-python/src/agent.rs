@@ -17,6 +17,7 @@ use crate::autograd::{self, PyContext};
 use crate::errors::OrRaise;
 use crate::host::{GATHER, clean_up, keep, kept, report};
 use crate::interpreter::{ExitGuard, attach, interrupt_with};
+use crate::profiler::{Range, title};
 use crate::promise::{Promise, outcome};
 use crate::reference::Reference;
 use crate::values::{Encoded, Encoder, overridden};
@@ -94,6 +95,13 @@ impl Plan<'_> {
         Ok((name, encoder(Format::Pickle).encode(&overridden((function, args, kwargs).into_bound_py_any(py)?)?)?))
     }
 
+    fn profile<'py>(&self, kind: &str, function: &Bound<'py, PyAny>) -> Option<Range<'py>> {
+        Range::open(function.py(), || {
+            let name = function.extract::<String>().unwrap_or_else(|_| label(function).into());
+            title(self.agent, kind, &name, self.agent.id(), self.to)
+        })
+    }
+
     fn invocation<'e>(
         &self,
         py: Python<'_>,
@@ -116,6 +124,7 @@ impl Plan<'_> {
         kwargs: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, _guard) = (function.py(), ExitGuard::new());
+        let _range = self.profile("sync", function);
         let (name, encoded) = self.encode(function, args, kwargs)?;
         let invocation = self.invocation(py, name, &encoded)?;
         outcome(py, self.agent, py.detach(|| self.agent.call(invocation)))
@@ -128,6 +137,7 @@ impl Plan<'_> {
         send: impl FnOnce(Invocation<'_>) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
         let (py, _guard) = (function.py(), ExitGuard::new());
+        let _range = self.profile(if self.op.creates() { "remote" } else { "async" }, function);
         let (name, encoded) = self.encode(function, args, kwargs)?;
         let invocation = self.invocation(py, name, &encoded)?;
         if self.agent.is_quick(self.to, &invocation.message) {

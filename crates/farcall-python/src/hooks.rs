@@ -33,6 +33,9 @@ pub struct Hooks {
     pub thread_state_probes: Py<PyTuple>,
     pub clean_thread: Py<PyAny>,
 
+    pub profiler_globals: Py<PyDict>,
+    pub profiler_range: Py<PyAny>,
+
     pub describe_error: Py<PyAny>,
     pub remote_error: Py<PyAny>,
     pub unpickling_error: Py<PyAny>,

@@ -16,6 +16,7 @@ use crate::autograd::{self, PyContext};
 use crate::errors::{Failure, OrRaise};
 use crate::hooks::hooks;
 use crate::interpreter::{self, ExitGuard};
+use crate::profiler::{Range, title};
 use crate::values::{Encoder, Scope, decode};
 
 /// The name of the service that posts a value to a gather.
@@ -39,7 +40,10 @@ impl Host for PyHost {
         let (op, function, message, responder) = request.open();
         let answer = Answer { responder, function, format: message.format, scope: message.context.clone() };
         Python::attach(|py| {
+            let agent = answer.responder.agent();
+            let range = Range::open(py, || title(agent, "serve", &answer.function, message.from, agent.id()));
             answer.run(py, &op, message);
+            drop(range);
             clean_up(py);
         });
     }

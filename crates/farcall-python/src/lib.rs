@@ -5,11 +5,13 @@ mod agent;
 mod autograd;
 mod backend;
 mod channel;
+mod devices;
 mod errors;
 mod hooks;
 mod host;
 mod interpreter;
 mod log;
+mod profiler;
 mod promise;
 mod reference;
 mod values;
@@ -23,6 +25,7 @@ mod _native {
         agent::PyAgent,
         autograd::{PyContext, PyPass, current_context, set_current_context},
         backend::{PyInlet, carry, check_name, host_id, is_loopback_name, join, survey},
+        devices::{declared_devices, link_to},
         hooks::connect,
         host::PyResponder,
         interpreter::leak,

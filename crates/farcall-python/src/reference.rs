@@ -13,6 +13,7 @@ use crate::autograd;
 use crate::errors::{OrRaise, exception};
 use crate::host::kept;
 use crate::interpreter::ExitGuard;
+use crate::profiler::{Range, title};
 use crate::promise::{Promise, outcome};
 
 /// One handle to a value.
@@ -163,6 +164,7 @@ impl Reference {
         if self.is_owner() {
             return self.value_here(py, deadline, ACTION);
         }
+        let _range = Range::open(py, || title(agent, "sync", "to_here", agent.id(), handle.key().owner));
         let message =
             Outgoing { refs: vec![handle.clone()], context: autograd::scope(py, agent)?, ..Outgoing::default() };
         let fetch = Invocation { to: handle.key().owner, op: Op::Fetch, function: "to_here".into(), message, timeout };
