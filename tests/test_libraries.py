@@ -1,0 +1,15 @@
+"""Libraries written for torch's RPC, unchanged under `farcall run`. requirements-libraries.txt pins them."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+PROGRAMS = sorted(Path(__file__).with_name("programs").glob("libraries/*.py"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.stem)
+def test_a_library_runs_unchanged(cluster, monkeypatch, program):
+    monkeypatch.delenv("FARCALL_SWITCH", raising=False)
+    cluster.run(sys.executable, "-m", "farcall", "run", "python", program, timeout=200)
