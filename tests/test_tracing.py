@@ -101,6 +101,12 @@ def test_any_name_leaves_an_exported_profile_valid(caller, tmp_path):
     assert "rpc_sync#a_b__(w0 -> w1)" in [event.get("name") for event in events]
 
 
+def test_the_legacy_profilers_entry_points_name_what_replaces_them():
+    for entry in (rpc._server_process_global_profile, rpc.RemoteProfilerManager.set_current_profiling_key):
+        with pytest.raises(NotImplementedError, match=r"torch\.profiler.*--trace"):
+            entry()
+
+
 def test_the_timeline_joins_each_call_to_its_handler_although_the_workers_are_killed(cluster, tmp_path):
     path = tmp_path / "trace.json"
     assert "wrote 54 calls" in cluster.run(*FARCALL_RUN, "--trace", path, "python", PROGRAM, status=1)

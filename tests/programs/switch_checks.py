@@ -7,7 +7,7 @@ import sys
 from functools import reduce
 from importlib import import_module
 
-SUBMODULES = "api backend_registry constants functions internal options rref_proxy server_process_global_profiler"
+SUBMODULES = "api constants internal options rref_proxy server_process_global_profiler"
 LATE_PACKAGES = ["torch.distributed.optim", "torch.distributed.nn", "torch.distributed._shard.sharded_tensor"]
 
 
@@ -47,6 +47,8 @@ def check_core():
     check_alias("torch.distributed.rpc", "farcall.compat.rpc")
     for name in SUBMODULES.split():
         check_alias(f"torch.distributed.rpc.{name}", f"farcall.compat.rpc.{name}")
+    for name in ("backend_registry", "functions"):
+        check_alias(f"torch.distributed.rpc.{name}", f"farcall.rpc.{name}")
     check_alias("torch._C._distributed_rpc", "farcall.compat.rpc.native")
     check_alias("torch._C._distributed_autograd", "farcall.compat.autograd")
     check_alias("torch.distributed.autograd", "farcall.compat.autograd")

@@ -10,16 +10,7 @@ __all__ = ["PATCHES", "rebind_loaded_modules", "stand_in_for"]
 
 _RPC = "torch.distributed.rpc"
 _OUR_RPC = "farcall.compat.rpc"
-_RPC_SUBMODULES = (
-    "api",
-    "backend_registry",
-    "constants",
-    "functions",
-    "internal",
-    "options",
-    "rref_proxy",
-    "server_process_global_profiler",
-)
+_RPC_SUBMODULES = ("api", "constants", "internal", "options", "rref_proxy", "server_process_global_profiler")
 
 # Programs reach these as attributes after a bare `import torch`, so they are bound at once.
 _EAGER = {
@@ -27,6 +18,8 @@ _EAGER = {
     "torch._C._distributed_autograd": "farcall.compat.autograd",
     "torch.distributed.autograd": "farcall.compat.autograd",
     _RPC: _OUR_RPC,
+    f"{_RPC}.backend_registry": "farcall.rpc.backend_registry",
+    f"{_RPC}.functions": "farcall.rpc.functions",
     **{f"{_RPC}.{name}": f"{_OUR_RPC}.{name}" for name in _RPC_SUBMODULES},
 }
 # Their packages are slow to import and most programs never do, so these wait to be asked for.
@@ -38,7 +31,7 @@ _ON_DEMAND = {
 
 def stand_in_for(name: str) -> str | None:
     """The farcall module that an import of `name` must give, if any."""
-    if name.startswith(f"{_RPC}."):
+    if name.startswith(f"{_RPC}.") and name not in _EAGER:
         # Found through its parent's path, such a module would run a second time under torch's name.
         ours = _OUR_RPC + name.removeprefix(_RPC)
         return ours if find_spec(ours) else None

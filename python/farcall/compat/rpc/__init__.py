@@ -5,27 +5,18 @@ from typing import Any
 from farcall import _current
 from farcall import rpc as _rpc
 from farcall.compat import autograd as _autograd
-from farcall.compat.rpc import (
-    api,
-    backend_registry,
-    constants,
-    functions,
-    internal,
-    native,
-    options,
-    rref_proxy,
-    server_process_global_profiler,
-)
+from farcall.compat.rpc import api, constants, internal, native, options, rref_proxy, server_process_global_profiler
 from farcall.compat.rpc.api import AllGatherStates
+from farcall.compat.rpc.native import *  # noqa: F403
 from farcall.compat.rpc.server_process_global_profiler import _server_process_global_profile
+from farcall.rpc import *  # noqa: F403
 from farcall.rpc._lifecycle import start_agent as _start_agent
 
-__all__ = [*_rpc.__all__, "AllGatherStates", "TensorPipeAgent", "api", "constants", "internal", "options", "rref_proxy"]
-__all__ += ["_server_process_global_profile", "backend_registry", "functions", "server_process_global_profiler"]
+__all__ = ["AllGatherStates", "api", "constants", "internal", "options", "rref_proxy"]
+__all__ += ["_server_process_global_profile", "server_process_global_profiler"]
+__all__ += _rpc.__all__
 
 _is_tensorpipe_available = True
-globals().update({name: getattr(_rpc, name) for name in _rpc.__all__ if name not in globals()})
-globals().update({name: getattr(native, name) for name in native.__all__})
 
 
 def _init_rpc_backend(

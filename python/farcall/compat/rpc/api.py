@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 from farcall import _current, rpc
-from farcall.compat.rpc import constants, internal, native
+from farcall.compat.rpc import constants, internal
+from farcall.compat.rpc.native import *  # noqa: F403
 from farcall.rpc import (
     PyRRef,
     RRef,
@@ -47,7 +48,6 @@ _barrier = rpc.barrier
 _to_worker_info = rpc.get_worker_info
 _use_rpc_pickler = rpc.use_pickler
 _internal_rpc_pickler = internal._internal_rpc_pickler
-globals().update({name: getattr(native, name) for name in native.__all__})
 
 
 def __getattr__(name: str) -> Any:

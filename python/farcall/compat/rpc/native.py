@@ -3,7 +3,7 @@
 import gc
 
 from farcall import _current
-from farcall.compat.rpc.server_process_global_profiler import _retired
+from farcall.compat.rpc.server_process_global_profiler import RemoteProfilerManager, _retired
 from farcall.rpc import PyRRef, RpcAgent, RpcBackendOptions, WorkerInfo, get_rpc_timeout
 from farcall.rpc._backends import FarcallAgent as TensorPipeAgent
 from farcall.rpc._options import DEFAULT_INIT_METHOD as _DEFAULT_INIT_METHOD
@@ -18,6 +18,7 @@ __all__ = [
     "_DEFAULT_RPC_TIMEOUT_SEC",
     "_UNSET_RPC_TIMEOUT",
     "PyRRef",
+    "RemoteProfilerManager",
     "RpcAgent",
     "RpcBackendOptions",
     "TensorPipeAgent",

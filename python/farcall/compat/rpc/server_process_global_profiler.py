@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-__all__ = ["_server_process_global_profile"]
+__all__ = ["RemoteProfilerManager", "_server_process_global_profile"]
 
 
 def _retired(*args: object, **kwargs: object) -> NoReturn:
@@ -13,3 +13,7 @@ def _retired(*args: object, **kwargs: object) -> NoReturn:
 
 
 _server_process_global_profile = _retired
+
+
+class RemoteProfilerManager:
+    set_current_profiling_key = staticmethod(_retired)
