@@ -1,12 +1,13 @@
 # Every target sets up what it needs in .venv. Python 3.11, a Rust toolchain and make must be installed.
 
 PYTHON ?= python3.11
+OTHER_PYTHON ?= python3.13
 BIN := .venv/bin
 # pyo3 builds against the interpreter that it finds, and builds again whenever that changes.
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: build demo bench test test-rust test-loom test-python test-slow soak conformance lint format
+.PHONY: build demo bench test test-rust test-loom test-python test-slow test-release test-gpu soak conformance lint format
 .NOTPARALLEL:
 
 build: .venv/installed
@@ -32,11 +33,25 @@ test-python: build
 	$(BIN)/pytest
 
 test-slow: build
+	$(BIN)/python -m pip install --quiet --requirement requirements-libraries.txt
 	$(BIN)/pytest -m slow
+
+# Needs Python 3.13 too. It makes three release builds, and installs a second torch under target/.
+test-release: .venv/installed
+	$(OTHER_PYTHON) -m venv target/oldest-torch
+	target/oldest-torch/bin/python -m pip install --quiet --requirement requirements-oldest-torch.txt
+	OLDEST_TORCH=$(CURDIR)/target/oldest-torch/bin/python $(BIN)/pytest tests/release/release.py --timeout=3600
 
 # Needs root, iproute2 and nftables. For example: SOAK_SECONDS=60 SOAK_GROUP=fixed make soak
 soak: build
 	$(BIN)/pytest tests/soak/soak.py --timeout=0
+
+# The variable keeps torch from starting CUDA in the process from which the tests fork their workers.
+test-gpu: export PYTORCH_NVML_BASED_CUDA_CHECK := 1
+test-gpu: build
+	$(BIN)/python -c "import sys, torch; torch.cuda.device_count() or sys.exit('torch finds no CUDA device')"
+	$(BIN)/pytest tests/test_channels.py -k gpu
+	$(BIN)/python tests/conformance/run.py --tier cuda -j 1 $(ARGS)
 
 conformance: build
 	$(BIN)/python tests/conformance/run.py $(ARGS)
