@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import rpc
 
-from harness import DEADLINE, init, peek, shut_down, until
+from harness import DEADLINE, init, peek, ping, post, shut_down, stall, until, wait_for
 
 PROGRAMS = Path(__file__).with_name("programs")
 
@@ -134,3 +134,46 @@ def test_a_call_can_fork_data_loaders(caller):
     def _():
         for _ in range(3):
             assert rpc.rpc_sync("w1", load_and_total) == total(rows())
+
+
+def test_a_forked_child_cannot_call_and_does_not_hide_its_parents_death(cluster, transport):
+    parent, peer = cluster.group(2, transport=transport)
+
+    @parent.do
+    def _():
+        reference = rpc.remote("w1", list)
+        reference.to_here()
+        if os.fork() == 0:
+            try:
+                for use in (lambda: ping("w1"), reference.to_here):
+                    with pytest.raises(RuntimeError):
+                        use()
+                del reference
+                stall()
+            finally:
+                os._exit(0)
+        wait_for("stalled")
+        assert reference.to_here() == []
+
+    parent.process.kill()
+    peer.start(ping, "w0")
+    assert "w0 is lost" in str(peer.error(timeout=10))
+
+
+def start_a_relay(route):
+    """Each step begins in the callback of a call that nobody waits for."""
+    if route:
+        rpc.rpc_async(route[0], stall).then(lambda _: rpc.rpc_async(route[0], start_a_relay, (route[1:],)))
+    else:
+        post("finished")
+
+
+def test_graceful_shutdown_waits_for_nested_calls_and_callbacks(cluster, transport):
+    workers = cluster.group(3, transport=transport)
+    workers[0].do(start_a_relay, [1, 2, 0] * 20)
+    for worker in workers:
+        worker.start(lambda: (post(f"leaving {rpc.get_worker_info().id}"), rpc.shutdown(), peek("finished"))[-1])
+    for rank in range(3):
+        wait_for(f"leaving {rank}")
+    post("resume")
+    assert [worker.result() for worker in workers] == [""] * 3

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.distributed import rpc
 
-from harness import MIB, ping, post, shut_down, stall
+import farcall
+from harness import MIB, peek, ping, post, shut_down, stall, until, wait_for
 
 POOL_SIZE = 16
 events = []
@@ -114,3 +115,56 @@ def test_calls_to_a_stopped_worker_time_out_and_work_again_when_it_resumes(clust
         assert caller.result(timeout=10) > 1.9
         callee.resume()
         caller.do(ping, "w1", 10)
+
+
+MOST_PARKED = 1024
+gates = []
+
+
+def open_a_gate():
+    gates.append(farcall.rpc.Future())
+
+
+def park():
+    gates[0].wait()
+
+
+def test_calls_past_the_cap_on_parked_threads_fail_clearly_and_the_rest_go_on(cluster):
+    caller, callee = cluster.group(2, rpc_timeout=0)
+    callee.do(open_a_gate)
+
+    def flood():
+        futures = [rpc.rpc_async("w1", park) for _ in range(MOST_PARKED + 100)]
+        with pytest.raises(RuntimeError, match=str(MOST_PARKED)):
+            next(farcall.rpc.as_completed(futures)).wait()
+        post("refused")
+        torch.futures.wait_all(futures[:MOST_PARKED])
+        ping("w1")
+
+    caller.start(flood)
+    until(lambda: caller.done() or peek("refused") is not None, "a call to be refused", timeout=60)
+    callee.do(release_the_gate)
+    caller.result()
+
+
+def release_the_gate():
+    gates[0].set_result(None)
+
+
+def test_a_caller_waits_within_its_timeout_once_its_queue_is_full(cluster, transport, monkeypatch):
+    monkeypatch.setenv("FARCALL_QUEUE_LIMIT", str(8 * MIB))
+    caller, callee = cluster.group(2, transport=transport, num_worker_threads=1)
+
+    @caller.do
+    def _():
+        futures, payload = [rpc.rpc_async("w1", stall)], torch.ones(MIB, dtype=torch.uint8)
+        wait_for("stalled")
+        with pytest.raises(RuntimeError, match="timeout"):
+            for _ in range(100):
+                futures.append(rpc.rpc_async("w1", len, (payload,), timeout=2))
+        assert len(futures) > 8
+        post("resume")
+        ping("w1")
+
+    shut_down(caller, callee)
+    assert "FARCALL_QUEUE_LIMIT" in caller.output()

@@ -16,7 +16,7 @@ __all__ = ["RemoteModule"]
 # What these would change or list is not here, so the base class's would silently do nothing.
 _REFUSED = """
     add_module apply bfloat16 buffers children cpu cuda double extra_repr float half ipu load_state_dict modules
-    named_buffers named_children named_parameters register_backward_hook register_buffer register_forward_hook
+    named_children register_backward_hook register_buffer register_forward_hook
     register_forward_pre_hook register_parameter requires_grad_ share_memory state_dict to type xpu zero_grad
 """.split()  # noqa: SIM905
 
@@ -30,7 +30,7 @@ def _create(make: Callable[..., nn.Module], args: Any, kwargs: Any, device: str)
     module = make(*args, **kwargs)
     if not isinstance(module, nn.Module):
         raise ValueError(
-            f"Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>, but it gave a {type(module)}"
+            f"Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>, not of {type(module)}"
         )
     return module.to(device)
 
@@ -99,7 +99,7 @@ class RemoteModule(nn.Module):
         self.on, self.device, self.module_rref = on, device, module_rref
         self.is_device_map_set = bool(_current.agent()._get_device_map(module_rref.owner()))
         self.is_scriptable = False
-        # Programs written for torch find these two on the instance. They hold no reference to it, so it makes no cycle.
+        # Programs written for torch find these two on the instance. They do not refer to it, so it makes no cycle.
         self.forward_async = partial(_start, module_rref, _forward, device, self.is_device_map_set)
         self.forward = partial(_call, module_rref, _forward, device, self.is_device_map_set)
 
@@ -125,6 +125,13 @@ class RemoteModule(nn.Module):
     ) -> Iterator[Any]:
         # Only a parent passes a memo.
         return _refuse("named_modules") if memo is None else super().named_modules(memo, prefix, remove_duplicate)
+
+    # DistributedDataParallel asks each layer of a model for its own, without recursion.
+    def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:
+        return _refuse("named_parameters") if recurse else iter(())
+
+    def named_buffers(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:
+        return _refuse("named_buffers") if recurse else iter(())
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         return self

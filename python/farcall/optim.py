@@ -28,7 +28,10 @@ class _Shard:
         self._optimizer: torch.optim.Optimizer = make(groups if grouped else list(self._params), *args, **kwargs)
 
     def step(self, context_id: int) -> None:
-        with lent(self._params, autograd.get_gradients(context_id), _timeout()):
+        found = autograd.get_gradients(context_id)
+        # Copies, since an optimizer may change `.grad` in place.
+        gradients = {param: found[param].clone() for param in self._params if param in found}
+        with lent(self._params, gradients, _timeout()):
             self._optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:
@@ -42,11 +45,16 @@ class _Shard:
     def set_lr(self, rates: list[float]) -> None:
         with claimed(self._params, _timeout()):
             for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
-                group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], torch.Tensor) else rate
+                # Groups may share one tensor, so it is replaced.
+                group["lr"] = torch.full_like(group["lr"], rate) if isinstance(group["lr"], torch.Tensor) else rate
 
 
 def _make_shard(*arguments: Any) -> rpc.RRef[_Shard]:
     return rpc.RRef(_Shard(*arguments))
+
+
+def _listed(params: Any) -> list[Any]:
+    return [params] if isinstance(params, rpc.PyRRef) else list(params)
 
 
 def _finish(futures: list[rpc.Future[Any]]) -> list[Any]:
@@ -75,11 +83,11 @@ class DistributedOptimizer:
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        if optimizer_class is torch.optim.LBFGS:
+        if isinstance(optimizer_class, type) and issubclass(optimizer_class, torch.optim.LBFGS):
             raise ValueError("LBFGS evaluates the model within its step, which no single owner of parameters can do")
         given: list[Any] = list(params_rref)
         grouped = bool(given) and isinstance(given[0], Mapping)
-        groups = [{**group, "params": list(group["params"])} for group in given] if grouped else [{"params": given}]
+        groups = [{**group, "params": _listed(group["params"])} for group in given] if grouped else [{"params": given}]
         self._sizes = [len(group["params"]) for group in groups]
         params = [param for group in groups for param in group["params"]]
         if not all(isinstance(param, rpc.PyRRef) for param in params):

@@ -1,4 +1,4 @@
-"""What the forward pass adds to torch's graph: a node where each tensor leaves a worker, and one where it arrives."""
+"""What the forward pass adds to torch's graph: a node where a tensor leaves a worker, and one where it arrives."""
 
 import threading
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -46,6 +46,13 @@ class ContextState:
         self.parameters: dict[Tensor, Origin] = {}
         self.gradients: dict[Tensor, Tensor] = {}
         self.lock = threading.Lock()
+        # Each DistributedDataParallel module whose gradients the next pass must reduce, and its outputs.
+        self.unreduced: dict[Any, list[Tensor]] = {}
+
+    @staticmethod
+    def record_alone(context: _native.Context, tensor: Tensor) -> "Origin":
+        """For a tensor that a user's pickler sends by itself. It counts as a request of its own."""
+        return Recorder(context, in_reply=False)(tensor)
 
 
 class Origin(NamedTuple):
@@ -77,13 +84,15 @@ class Send(Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, edge: tuple[Stamp, int]) -> Tensor:
-        ctx.edge = edge
+        ctx.edge, ctx.device = edge, tensor.device
         return token()
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, None]:
         assert running.share is not None
-        return running.share.arrived.pop(ctx.edge, None), None
+        gradient = running.share.arrived.pop(ctx.edge, None)
+        # A CPU tensor needs no map to travel, but its gradient takes one that has the CPU at an end.
+        return None if gradient is None else gradient.to(ctx.device), None
 
 
 class Receive(Function):
@@ -116,6 +125,6 @@ class Recorder:
 
     def __call__(self, tensor: Tensor) -> Origin:
         slot = len(self._tokens)
-        with torch.enable_grad():
+        with torch.inference_mode(False):
             self._tokens.append(Send.apply(tensor, (self._message, slot)))
         return Origin(self._context_id, self._message, slot, self._in_reply)

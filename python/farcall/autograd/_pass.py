@@ -10,7 +10,7 @@ other as long as three things hold, and dropping any of them deadlocks:
 
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,9 @@ from torch.autograd.graph import Node
 
 from farcall import _native
 from farcall.autograd._graph import ContextState, Origin, Receive, Stamp, running, token
-from farcall.autograd._leaves import lent, needs_lending
+from farcall.autograd._leaves import lent
+from farcall.autograd._reentry import watch_checkpoint, watch_engine
+from farcall.autograd._replicas import arm, replicas_of
 
 __all__ = ["Share"]
 
@@ -60,6 +62,8 @@ class Share:
         self._seen: set[Node] = set()
         self._leaves: set[Tensor] = set()
         self._lent: set[Tensor] = set()
+        self._loan = ExitStack()
+        self._replicated = False
         self._tokens: dict[Stamp, list[Tensor]] = {}
         # For each received message, the slots that are still owed and the gradients of the others.
         self._returning: dict[Stamp, tuple[set[int], dict[int, Tensor | None]]] = {}
@@ -82,20 +86,20 @@ class Share:
         return [(origin.message, origin.slot) for origin in origins]
 
     def _explore(
-        self, starts: Iterable[Tensor], seen: set[Node], skip: Iterable[object] = ()
+        self, starts: Iterable[Any], seen: set[Node], wanted: Callable[[Tensor], bool] | None = None
     ) -> tuple[list[Origin], list[Tensor]]:
         """Prepare the nodes below `starts`. Returns where the received tensors there came from, and the leaves."""
         origins: list[Origin] = []
         leaves: list[Tensor] = []
-        skipped = set(map(id, skip))
-        nodes: list[Any] = [start.grad_fn for start in starts]
+        nodes: list[Any] = [getattr(start, "grad_fn", None) for start in starts]
         while nodes:
             node = nodes.pop()
             if node is None or node in seen:
                 continue
             seen.add(node)
             if type(node) is _Leaf:
-                if id(leaf := node.variable) not in skipped:
+                leaf = node.variable
+                if wanted is None or wanted(leaf):
                     _divert(node)
                     leaves.append(leaf)
                     if origin := self._state.parameters.get(leaf):
@@ -106,33 +110,37 @@ class Share:
             if type(node) is _ReceiveNode:
                 origins.append(node.origin)
                 continue
-            if (recompute := getattr(node, "run_function", None)) and getattr(
-                recompute, "func", None
-            ) is not _recompute:
-                node.run_function = partial(_recompute, recompute)
+            watch_checkpoint(node)
             nodes += [following for following, _ in node.next_functions]
         return origins, leaves
 
-    def explore_recomputed(self, outputs: list[Tensor], inputs: tuple[object, ...]) -> None:
-        origins, leaves = self._explore(outputs, set(), skip=inputs)
+    def explore_late(self, outputs: Iterable[Any], wanted: Callable[[Tensor], bool]) -> None:
+        """Take in the `wanted` leaves of a graph that was made while the engine runs."""
+        origins, leaves = self._explore(outputs, set(), wanted)
         if origins:
             raise RuntimeError(_UNDISCOVERED)
-        if not self._lent.issuperset(needs_lending(set(leaves))):
+        if not self._lent.issuperset(_reading_grad(set(leaves))):
             raise RuntimeError(
-                "parameters of DistributedDataParallel, or with post-accumulate hooks, are used only inside a reentrant "
-                "checkpoint, where the backward pass cannot find them in time. Pass use_reentrant=False to checkpoint"
+                "parameters of DistributedDataParallel, or with post-accumulate hooks, are used only inside a "
+                "reentrant checkpoint, where the pass cannot find them in time. Pass use_reentrant=False to checkpoint"
             )
 
     def run(self, gates: list[Stamp], retain_graph: bool) -> None:
+        watch_engine()
         last: list[Tensor] = []
-        with torch.enable_grad():
+        with torch.inference_mode(False):
             for message in reversed(gates):
                 last = [_Gate.apply(message, *last, *self._tokens[message])]
                 last[0].grad_fn._set_sequence_nr(0)  # type: ignore[union-attr]
-        lending = needs_lending(self._leaves)
-        self._lent = set(lending)
+        replicas = replicas_of(self._leaves)
+        self._lent, self._replicated = _reading_grad(self._leaves), bool(replicas)
         outer = running.share, _native.current_context()
-        with lent(lending, self._state.gradients, self._routing.timeout) if lending else nullcontext():
+        with self._loan:
+            self._borrow()
+            # Gradients that were handed out earlier must not change.
+            self._copy_lent()
+            for module in replicas:
+                arm(module, self._context)
             running.share = self
             _native.set_current_context(self._context)
             try:
@@ -141,16 +149,28 @@ class Share:
             finally:
                 running.share = outer[0]
                 _native.set_current_context(outer[1])
-            for leaf in lending:
-                # The reducer's gradients may be views of buckets that it fills again in the next pass.
-                if leaf.grad is not None:
-                    self._state.gradients[leaf] = leaf.grad.clone()
-                else:
-                    self._state.gradients.pop(leaf, None)
+            if replicas:
+                # A reducer's gradients may be views of buckets that it fills again in the next pass.
+                self._copy_lent()
+
+    def _borrow(self) -> None:
+        if self._lent:
+            self._loan.enter_context(lent(list(self._lent), self._state.gradients, self._routing.timeout))
+
+    def _copy_lent(self) -> None:
+        for leaf in self._lent:
+            if leaf.grad is not None:
+                leaf.grad = leaf.grad.clone()
 
     def take_in(self, message: Stamp) -> None:
+        # Two passes that kept their leaves while they wait for each other's workers would deadlock. A reducer must
+        # keep them, since it serves one pass at a time.
+        if not self._replicated:
+            self._loan.close()
         for slot, gradient in self._routing.receive(message).items():
             self.arrived[message, slot] = gradient
+        if not self._replicated:
+            self._borrow()
 
     def give_back(self, origin: Origin, gradient: Tensor | None) -> None:
         if origin.message not in self._returning:
@@ -170,13 +190,20 @@ class Share:
             self.give_back(origin, gradient)
         if leaf in self._lent:
             return False
-        if gradient is not None:
+        if gradient is not None and leaf.requires_grad:
             with self._state.lock:
                 if (total := self._state.gradients.get(leaf)) is None:
                     self._state.gradients[leaf] = _own_copy(gradient, leaf)
                 else:
                     self._state.gradients[leaf] = gradient + total if total.is_sparse else total + gradient
         return True
+
+
+def _reading_grad(leaves: set[Tensor]) -> set[Tensor]:
+    """The leaves that a pass which reaches `leaves` must accumulate in `.grad`, since hooks look for it there."""
+    hooked = {leaf for leaf in leaves if leaf._post_accumulate_grad_hooks}
+    # A reducer may write the gradient of any of its parameters, used here or not.
+    return hooked.union(*(module._module_parameters for module in replicas_of(leaves)))
 
 
 def _own_copy(gradient: Tensor, leaf: Tensor) -> Tensor:
@@ -187,7 +214,7 @@ def _own_copy(gradient: Tensor, leaf: Tensor) -> Tensor:
 
 
 def _divert(node: Any) -> None:
-    """Have a leaf's gradient go to the running pass, if there is one. The node may outlive this pass and serve others."""
+    """Have a leaf's gradient go to the running pass, if there is one. The node may go on to serve other passes."""
     with _hooking:
         if "farcall" not in (metadata := node.metadata):
             metadata["farcall"] = True
@@ -197,12 +224,3 @@ def _divert(node: Any) -> None:
 def _intercept(leaf: Tensor, gradients: tuple[Tensor | None]) -> tuple[None] | None:
     share = running.share
     return (None,) if share is not None and share.accumulate(leaf, gradients[0]) else None
-
-
-def _recompute(function: Callable[..., Any], *inputs: object) -> Any:
-    """Stands in for a reentrant checkpoint's function, whose leaves appear only when it runs again."""
-    outputs = function(*inputs)
-    if running.share is not None:
-        listed = outputs if isinstance(outputs, tuple | list) else [outputs]
-        running.share.explore_recomputed([output for output in listed if isinstance(output, Tensor)], inputs)
-    return outputs

@@ -44,7 +44,7 @@ def rpc_async(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = UNSET_TIMEOUT,
 ) -> Future[Any]:
-    """Start what `rpc_sync` does, and return a future of its outcome. The arguments may be changed once this returns."""
+    """Start what `rpc_sync` does, and return a future of its outcome. The arguments may then be changed."""
     future: Future[Any] = Future()
     future._promise = _current.native().start(future, to, func, args, kwargs, timeout)
     if state := collecting.__dict__:

@@ -1,6 +1,7 @@
 """Futures whose waits happen inside farcall, where they read their own replies and hear Ctrl-C."""
 
 import asyncio
+import contextvars
 import logging
 import os
 import threading
@@ -14,8 +15,8 @@ from typing import Any, TypeVar
 import torch
 
 from farcall import _current, _native
+from farcall.rpc import _thread_state
 from farcall.rpc._errors import CallCancelledError
-from farcall.rpc._handlers import clean_thread
 from farcall.serialization._exceptions import as_runtime_error, duplicate
 
 __all__ = ["Future", "as_completed", "collect_all", "completed", "wait_all"]
@@ -27,8 +28,11 @@ StockFuture = torch.futures.Future
 _log = logging.getLogger("farcall")
 _init_stock = torch._C.Future.__init__
 _set_stock_result = torch._C.Future.set_result
+_is_stock_done = torch._C.Future.done
 _NO_DEVICES: list[torch.device] = []
 _PENDING: Any = object()
+# In place of the thread that runs a future's callbacks, until it has begun.
+_STARTING = -1
 # Guards the callbacks of every future. It is held for a few bytecodes at a time.
 _lock = threading.RLock()
 
@@ -41,18 +45,26 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
+class _OwnPromise:
+    """Gives a future that a program made its promise, on first use. Those that farcall makes are given theirs."""
+
+    def __get__(self, future: object, kind: type) -> Any:
+        return self if future is None else vars(future).setdefault("_promise", _current.native().promise())
+
+
 class Future(StockFuture[T]):
     """The outcome of a call or a callback. It is a `torch.futures.Future`, and can also be awaited and cancelled.
 
-    farcall makes these. For a future to complete yourself, use torch's.
+    A worker can also make one, and complete it with `set_result` or `set_exception`.
     """
 
-    _promise: _native.Promise
+    _promise: _native.Promise = _OwnPromise()  # type: ignore[assignment]
     _value: T = _PENDING
     _error: Exception | None = None
     # Set from the first callback until the last has run, so that they run in the order in which they were added.
     _callbacks: deque[Callable[[], None]] | None = None
     _runner: int | None = None
+    _notices: tuple[Callable[[], object], ...] = ()
 
     def __init__(self) -> None:
         _init_stock(self, _NO_DEVICES)
@@ -130,25 +142,27 @@ class Future(StockFuture[T]):
         _call_logging(callback, self)
 
     def set_result(self, result: T) -> None:
-        self._check_unset()
+        promise = self._check_unset()
         self._succeed(result)
-        self._promise.complete(True)
+        promise.complete(True)
 
     def set_exception(self, result: Any) -> None:
-        self._check_unset()
+        if not isinstance(result, BaseException):
+            raise TypeError(f"{result!r} is not an exception")
+        promise = self._check_unset()
         self._fail(result)
-        self._promise.complete(False)
+        promise.complete(False)
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done():
             loop = asyncio.get_running_loop()
             signal = loop.create_future()
 
-            def wake(_: object) -> None:
+            def wake() -> None:
                 with suppress(RuntimeError):  # The loop may have closed.
                     loop.call_soon_threadsafe(lambda: signal.done() or signal.set_result(None))
 
-            self.add_done_callback(wake)
+            _watch(self, wake)
             try:
                 yield from signal
             except asyncio.CancelledError:
@@ -156,27 +170,41 @@ class Future(StockFuture[T]):
                 raise
         return self.wait()
 
-    def _check_unset(self) -> None:
+    def _check_unset(self) -> _native.Promise:
         if self._value is not _PENDING:
             raise RuntimeError("Future can only be marked completed once")
+        return self._promise
 
     def _succeed(self, value: T) -> None:
+        """The native module calls this, or `_fail`, again if Ctrl-C interrupts it."""
+        if self._value is _PENDING:
+            self._value = value
         # torch's C++ learns of it too, for its own `wait_all` and whatever else takes a future.
-        _set_stock_result(self, value)
-        self._value = value
-        if self._callbacks is not None:
-            self._start_callbacks()
+        if not _is_stock_done(self):
+            _set_stock_result(self, value)
+        if self._notices or self._callbacks is not None:
+            self._announce()
 
     def _fail(self, error: BaseException) -> None:
-        stored = error.with_traceback(None) if isinstance(error, Exception) else as_runtime_error(error, "In a future")
-        StockFuture.set_exception(self, duplicate(stored))  # type: ignore[misc]
-        self._error, self._value = stored, None  # type: ignore[assignment]
-        if self._callbacks is not None:
-            self._start_callbacks()
+        stored = duplicate(error) if isinstance(error, Exception) else as_runtime_error(error, "In a future")
+        if self._value is _PENDING:
+            self._error, self._value = stored, None  # type: ignore[assignment]
+        if not _is_stock_done(self):
+            StockFuture.set_exception(self, duplicate(stored))  # type: ignore[misc]
+        if self._notices or self._callbacks is not None:
+            self._announce()
 
-    def _start_callbacks(self) -> None:
+    def _announce(self) -> None:
+        while notices := self._notices:
+            for notice in notices:
+                notice()
+            with _lock:
+                if self._notices is notices:
+                    self._notices = ()
         with _lock:
-            waiting = bool(self._callbacks)
+            waiting = bool(self._callbacks) and self._runner is None
+            if waiting:
+                self._runner = _STARTING
         if waiting:
             self._promise.spawn(self._run_callbacks)
 
@@ -206,13 +234,32 @@ def _call_logging(callback: Callable[[Any], object], future: Future[Any]) -> Non
 def _call_back(
     callback: Callable[[Any], object], future: Future[Any], context: _native.Context | None, grad: bool
 ) -> None:
+    # Once the agent has stopped this runs on one of the program's threads, whose state must come back.
+    outer, restore = _native.current_context(), _thread_state.set_aside()
     _native.set_current_context(context)
     torch.set_grad_enabled(grad or context is None)
     try:
-        _call_logging(callback, future)
+        contextvars.Context().run(callback, future)
+    except BaseException:
+        _log.exception("a future's callback raised")
     finally:
-        _native.set_current_context(None)
-        clean_thread()
+        _native.set_current_context(outer)
+        _thread_state.clean()
+        restore()
+
+
+def _watch(future: StockFuture[Any], notice: Callable[[], object]) -> None:
+    """Call `notice` on the thread that completes `future`, ahead of callbacks that may block.
+
+    It must not wait, and must bear being called again.
+    """
+    if not isinstance(future, Future):
+        future.add_done_callback(lambda _: notice())  # type: ignore[arg-type]
+        return
+    with _lock:
+        future._notices += (notice,)
+    if future._value is not _PENDING:
+        future._announce()
 
 
 def completed(promise: _native.Promise, value: T) -> Future[T]:
@@ -231,18 +278,20 @@ def _promises(futures: list[StockFuture[Any]]) -> list[_native.Promise] | None:
 
     def mirror(stock: StockFuture[Any]) -> _native.Promise:
         promise = template.sibling()
-        stock.add_done_callback(lambda done: promise.complete(_has_succeeded(done)))
+        stock.add_done_callback(lambda done: promise.complete(_failure(done) is None))
         return promise
 
     return [future._promise if isinstance(future, Future) else mirror(future) for future in futures]
 
 
-def _has_succeeded(future: StockFuture[Any]) -> bool:
+def _failure(future: StockFuture[Any]) -> Exception | None:
+    if isinstance(future, Future):
+        return future._error
     try:
         future.wait()
-    except Exception:
-        return False
-    return True
+    except Exception as error:
+        return error.with_traceback(None)
+    return None
 
 
 def wait_all(futures: Iterable[StockFuture[Any]]) -> list[Any]:
@@ -263,23 +312,18 @@ def collect_all(futures: Iterable[StockFuture[Any]]) -> StockFuture[list[StockFu
         return torch._C._collect_all(futures)  # type: ignore[arg-type,return-value]
     collected: Future[list[StockFuture[Any]]] = Future()
     collected._promise = known.sibling()
-    left = len(futures)
+    left = set(range(len(futures)))
 
-    def count(future: StockFuture[Any]) -> None:
-        nonlocal left
-        failure = None
-        try:
-            future.wait()
-        except Exception as error:
-            failure = error
+    def count(index: int) -> None:
+        failure = _failure(futures[index])
         with _lock:
-            last = left == 1 or (left > 0 and failure is not None)
-            left = 0 if last else left - 1
+            last = index in left and (len(left) == 1 or failure is not None)
+            left.clear() if last else left.discard(index)
         if last:
             collected.set_result(futures) if failure is None else collected.set_exception(failure)
 
-    for future in futures:
-        future.add_done_callback(count)
+    for index, future in enumerate(futures):
+        _watch(future, partial(count, index))
     return collected
 
 
@@ -294,15 +338,17 @@ def as_completed(futures: Iterable[StockFuture[T]], timeout: float | None = None
     known = next((future._promise for future in futures if isinstance(future, Future)), None)
     # The future that is done nth completes the nth of these.
     places = [known.sibling() if known else _current.native().promise() for _ in futures]
-    arrived: list[StockFuture[T]] = []
+    order: list[int] = []
+    place_of: dict[int, int] = {}
 
-    def arrive(future: StockFuture[T], _: object) -> None:
+    def arrive(index: int) -> None:
         with _lock:
-            arrived.append(future)
-            places[len(arrived) - 1].complete(True)
+            if place_of.setdefault(index, len(order)) == len(order):
+                order.append(index)
+            places[place_of[index]].complete(True)
 
-    for future in futures:
-        future.add_done_callback(partial(arrive, future))
+    for index, future in enumerate(futures):
+        _watch(future, partial(arrive, index))
 
     def give() -> Iterator[StockFuture[T]]:
         for index, place in enumerate(places):
@@ -310,6 +356,6 @@ def as_completed(futures: Iterable[StockFuture[T]], timeout: float | None = None
                 raise TimeoutError(
                     f"{len(places) - index} of {len(places)} futures were not done within {timeout} seconds"
                 )
-            yield arrived[index]
+            yield futures[order[index]]
 
     return give()

@@ -1,43 +1,25 @@
-"""What a call needs of Python on the callee: clean threads, and answers that come after the function has returned."""
+"""What a call needs of Python on the callee: answers that come after the function has returned."""
 
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future as Scheduled
+from contextlib import suppress
+from functools import partial
 from types import CoroutineType
 from typing import Any
 
 import torch
 
 from farcall import _native
+from farcall.rpc._thread_state import set_aside
 
-__all__ = ["THREAD_STATE_PROBES", "answer_later", "cancel_handler", "clean_thread", "stop_event_loop"]
-
-# Each is true if a function has left something behind in its thread. The native module asks after every call.
-THREAD_STATE_PROBES = (
-    torch._C._is_any_autocast_enabled,
-    torch._C._len_torch_function_stack,
-    torch._C._len_torch_dispatch_stack,
-)
+__all__ = ["answer_later", "cancel_handler", "stop_event_loop"]
 
 _loop: asyncio.AbstractEventLoop | None = None
 _loop_lock = threading.Lock()
 _running: dict[tuple[int, int, int] | None, Scheduled[None]] = {}
-
-
-def clean_thread() -> None:
-    torch.set_grad_enabled(True)
-    if torch._C._is_any_autocast_enabled():
-        accelerator = torch.accelerator.current_accelerator()
-        for kind in {"cpu", "cuda", accelerator.type if accelerator else "cpu"}:
-            torch.set_autocast_enabled(kind, False)
-    if torch._C._len_torch_function_stack():
-        torch.set_default_device(None)
-    while torch._C._len_torch_function_stack():
-        torch._C._pop_torch_function_stack()
-    while torch._C._len_torch_dispatch_stack():
-        torch._C._pop_torch_dispatch_stack(None)
 
 
 def answer_later(promised: object, responder: _native.Responder) -> None:
@@ -60,39 +42,49 @@ def _forward(future: "torch._C.Future[Any]", responder: _native.Responder) -> No
         responder.succeed(result)
 
 
-class _Isolated:
-    """Runs a coroutine with an autograd context and a grad mode of its own, although it shares its thread."""
+class _Isolated(Coroutine[Any, Any, Any]):
+    """Runs a coroutine with an autograd context and thread state of its own, although it shares its thread.
+
+    It starts with the context and the grad mode of the code that made it.
+    """
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        self._coroutine = coroutine
-        self._context, self._grad = _native.current_context(), torch.is_grad_enabled()
+        self._coroutine, self._context = coroutine, _native.current_context()
+        self._restore: Callable[[], object] = partial(torch.set_grad_enabled, torch.is_grad_enabled())
+
+    def _step(self, resume: Callable[..., Any], *arguments: Any) -> Any:
+        _native.set_current_context(self._context)
+        self._restore()
+        try:
+            return resume(*arguments)
+        finally:
+            self._context, self._restore = _native.current_context(), set_aside()
+            _native.set_current_context(None)
+
+    def send(self, value: Any) -> Any:
+        return self._step(self._coroutine.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._step(self._coroutine.throw, *error)
+
+    def close(self) -> None:
+        self._coroutine.close()
 
     def __await__(self) -> Generator[Any, Any, Any]:
-        resume: Any = self._coroutine.send
-        value = None
-        while True:
-            _native.set_current_context(self._context)
-            torch.set_grad_enabled(self._grad)
-            try:
-                awaited = resume(value)
-            except StopIteration as stop:
-                return stop.value
-            finally:
-                self._context, self._grad = _native.current_context(), torch.is_grad_enabled()
-                _native.set_current_context(None)
-                torch.set_grad_enabled(True)
-            try:
-                resume, value = self._coroutine.send, (yield awaited)
-            except BaseException as error:
-                resume, value = self._coroutine.throw, error
+        raise TypeError("only a task can drive this coroutine")
+
+
+def _make_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> "asyncio.Task[Any]":
+    """The tasks that a handler starts, as `gather` does, must carry its autograd context too."""
+    return asyncio.Task(coroutine if isinstance(coroutine, _Isolated) else _Isolated(coroutine), loop=loop, **options)
 
 
 def _schedule(coroutine: Coroutine[Any, Any, Any], responder: _native.Responder) -> None:
-    isolated, key = _Isolated(coroutine), responder.key
+    key = responder.key
 
     async def answer() -> None:
         try:
-            result = await isolated
+            result = await coroutine
         except asyncio.CancelledError:
             responder.drop()
         except BaseException as error:
@@ -100,7 +92,7 @@ def _schedule(coroutine: Coroutine[Any, Any, Any], responder: _native.Responder)
         else:
             responder.succeed(result)
 
-    scheduled = _running[key] = asyncio.run_coroutine_threadsafe(answer(), _event_loop())
+    scheduled = _running[key] = asyncio.run_coroutine_threadsafe(_Isolated(answer()), _event_loop())
     scheduled.add_done_callback(lambda _: _running.pop(key, None))
     # The cancellation may have come between the start of the call and now.
     if responder.is_cancelled:
@@ -118,13 +110,17 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     with _loop_lock:
         if _loop is None:
             _loop = asyncio.new_event_loop()
+            _loop.set_task_factory(_make_task)
             threading.Thread(target=_run_loop, args=(_loop,), name="farcall-asyncio", daemon=True).start()
         return _loop
 
 
 def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        runner.get_loop().run_forever()
+        while True:
+            # asyncio lets these two out of any task. They also stay in that task, for the handler that awaits it.
+            with suppress(SystemExit, KeyboardInterrupt):
+                return runner.get_loop().run_forever()
 
 
 def stop_event_loop() -> None:

@@ -5,6 +5,7 @@ import itertools
 import operator
 import os
 import threading
+from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -29,7 +30,11 @@ def is_available() -> bool:
 
 
 def _infer_backend(options: RpcBackendOptions) -> BackendType:
-    kinds = {type(construct_rpc_backend_options(backend)): backend for backend in reversed(list(BackendType))}
+    kinds: dict[type, BackendType] = {}
+    for backend in BackendType:
+        # A backend whose options need more arguments cannot be inferred, but must not keep the others from it.
+        with suppress(TypeError):
+            kinds.setdefault(type(construct_rpc_backend_options(backend)), backend)
     for kind in type(options).__mro__:
         if kind in kinds:
             return kinds[kind]
@@ -68,7 +73,7 @@ def init_rpc(
     meeting = None
     try:
         if backend is not BackendType.LOCAL:
-            meeting, rank, world_size = locate(options.init_method, rank, world_size)
+            meeting, rank, world_size = locate(options.init_method, rank, world_size, options)
         store = meeting if meeting is None or backend is BackendType.FARCALL else _open(meeting, options)
         start_agent(backend, store, name, rank, world_size, options)
     except BaseException:

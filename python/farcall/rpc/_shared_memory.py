@@ -24,6 +24,8 @@ class SharedMemoryPickler(Pickler):
     def reduce(self, value: object) -> Any:
         if not (isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided and value.is_shared()):
             return super().reduce(value)
+        if value.is_quantized or value.is_nested or value.numel() == 0:
+            return NotImplemented
         if type(value) is not Tensor or value.requires_grad or value.__dict__ or value.is_conj() or value.is_neg():
             return reduce_tensor(value, None)
         storage = value.untyped_storage()

@@ -4,7 +4,6 @@ It keeps its type, fields and text, and gains the callee's name and traceback. P
 RuntimeError for all but ValueError and TypeError, so any other arrives as a subclass that is a RuntimeError too.
 """
 
-import copy
 import logging
 import pickle
 import traceback
@@ -21,7 +20,11 @@ _LONGEST = 1 << 16
 
 
 def _formatted(error: BaseException) -> str:
-    text = "".join(traceback.format_exception(error)).rstrip().encode(errors="backslashreplace").decode()
+    text = "".join(traceback.format_exception(error)).rstrip()
+    if isinstance(error, SyntaxError):
+        # It is formatted from its fields, which leaves out what earlier workers have added.
+        text += "".join(getattr(error, "_farcall_text", "").partition("\n\nOn ")[1:])
+    text = text.encode(errors="backslashreplace").decode()
     return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]}\n...\n{text[-_LONGEST // 2 :]}"
 
 
@@ -52,7 +55,7 @@ def rebuild(description: str, pickled: bytes) -> Exception:
     try:
         error, args, text = pickle.loads(pickled)
         # A constructor that formats its argument has just done so for the second time.
-        error.args = args
+        BaseException.__setattr__(error, "args", args)
         return _retold(error, f"{text}\n\n{description}", keep=(ValueError, TypeError, RuntimeError))
     except Exception as problem:
         return RuntimeError(f"Original exception on remote side was lost in pickling ({problem!r}). {description}")
@@ -72,10 +75,10 @@ def as_runtime_error(error: BaseException, heading: str) -> Exception:
 def duplicate(error: Exception) -> Exception:
     """A copy to raise. Raising a stored exception would tie the raiser's frames to whatever stores it."""
     try:
-        twin = copy.copy(error)
+        twin: Exception = _recast(error, type(error))
     except Exception:
         return error
-    twin.args, twin.__cause__ = error.args, error.__cause__
+    BaseException.__setattr__(twin, "__cause__", error.__cause__)
     return twin
 
 
@@ -119,14 +122,18 @@ def _recast(error: Any, kind: type[BaseException]) -> Any:
     built_in = next(
         base for base in kind.__mro__ if base.__module__ == "builtins" and "_farcall_original" not in vars(base)
     )
-    recast = built_in.__new__(kind)
+    # A group's fields are fixed when it is made.
+    fixed = (error.message, error.exceptions) if isinstance(error, BaseExceptionGroup) else ()
+    recast: BaseException = built_in.__new__(kind, *fixed)
     for base in type(error).__mro__:
+        if base is BaseExceptionGroup:
+            continue
         for name, field in vars(base).items():
             # Fields such as errno live in slots. One that was never set must stay unset, not become None.
             if type(field).__name__ == "member_descriptor" and (value := getattr(error, name, None)) is not None:
                 field.__set__(recast, value)
     vars(recast).update(vars(error))
-    recast.args = error.args
+    BaseException.__setattr__(recast, "args", error.args)
     return recast
 
 
@@ -140,6 +147,6 @@ def _retold(error: Any, story: str, keep: tuple[type[Exception], ...]) -> Except
         retold.args = (told,)
     else:
         retold = _recast(error, _subclass(kind))
-        retold._farcall_text = story
+        vars(retold)["_farcall_text"] = story
     assert isinstance(retold, Exception)
     return retold

@@ -14,6 +14,7 @@ import torch
 
 from farcall import _native
 from farcall.serialization._pickling import REDUCERS, ByValuePickler, Reducer
+from farcall.serialization._tensors import tied
 
 __all__ = ["Call", "Pickler", "overriding_pickler", "use_pickler"]
 
@@ -34,7 +35,13 @@ class _Loading(threading.local):
     table: list[Any]
 
 
+class _Sending(threading.local):
+    # The autograd context that records the call which is being pickled.
+    context: _native.Context | None = None
+
+
 _loading = _Loading()
+_sending = _Sending()
 _in_force: list[Serializer] = []
 
 
@@ -60,6 +67,9 @@ class _TablePickler(ByValuePickler):
         reduced = self.owner.reduce(value)
         if reduced is NotImplemented and (reducer := REDUCERS.get(type(value))):
             reduced = reducer(value)
+        context = _sending.context
+        if context and reduced is not NotImplemented and isinstance(value, torch.Tensor) and value.requires_grad:
+            return tied(value, reduced, context.state.record_alone(context, value))
         if reduced is NotImplemented and isinstance(value, torch.Tensor | _native.Reference):
             self.table.append(value)
             reduced = _from_table, (len(self.table) - 1,)
@@ -96,7 +106,11 @@ class Pickler:
 class _Pickled:
     def __init__(self, pickler: Serializer, call: tuple[Any, tuple[Any, ...], dict[str, Any] | None]) -> None:
         function, args, kwargs = call
-        self.data, self.table = pickler.serialize(Call(function, args, kwargs or {}))
+        outer, _sending.context = _sending.context, _native.current_context() if torch.is_grad_enabled() else None
+        try:
+            self.data, self.table = pickler.serialize(Call(function, args, kwargs or {}))
+        finally:
+            _sending.context = outer
 
     def __reduce__(self) -> Any:
         return _load, (self.data, self.table)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
-__all__ = ["PLAIN_DTYPES", "reduce_tensor"]
+__all__ = ["PLAIN_DTYPES", "Origin", "reduce_tensor", "tied"]
 
 PLAIN_DTYPES = frozenset(
     {
@@ -46,6 +46,9 @@ def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None) -> 
         return NotImplemented if record is None else _reduce_opaque(tensor, record(tensor))
     if kind is Tensor and not tensor.requires_grad and not tensor.__dict__:
         return _reduce_data(tensor)
+    if record is not None and tensor.is_nested:
+        # An autograd Function cannot take a strided nested tensor, so the gradient goes through its parts.
+        return _nest, (list(tensor.unbind()),)
     with torch._C.DisableTorchFunctionSubclass():
         origin = None if record is None else record(tensor)
         arguments = (Tensor.detach(tensor), kind, tensor.requires_grad, origin)
@@ -54,13 +57,18 @@ def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None) -> 
 
 def _dress(data: Tensor, kind: type[Tensor], requires_grad: bool, origin: Origin | None) -> Tensor:
     if origin is not None and not issubclass(kind, Parameter):
-        with torch.enable_grad():
+        with torch.inference_mode(False):
             attached = origin.attach(data)
             return attached if kind is Tensor else attached.as_subclass(kind)
     tensor = Tensor._make_subclass(kind, data, requires_grad)
     if origin is not None:
         origin.adopt(tensor)
     return tensor
+
+
+def _nest(parts: list[Tensor]) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.nested.as_nested_tensor(parts)
 
 
 def _set_state(tensor: Tensor, state: Any) -> None:
@@ -74,13 +82,17 @@ def _set_state(tensor: Tensor, state: Any) -> None:
 
 def _reduce_opaque(tensor: Tensor, origin: Origin) -> Any:
     """A subclass with a pickle of its own is detached, and tied to its origin once that pickle has loaded."""
-    is_parameter = isinstance(tensor, Parameter)
     data = tensor.detach()
     if type(data) is not type(tensor):
         # Parameter's subclasses detach to plain tensors, so the class's own recipe is followed instead.
         reducer = copyreg.dispatch_table.get(type(tensor))
-        return _tie, (_Recipe(reducer(tensor) if reducer else tensor.__reduce_ex__(5)), is_parameter, origin)
-    return _tie, (data, is_parameter, origin)
+        return tied(tensor, reducer(tensor) if reducer else tensor.__reduce_ex__(5), origin)
+    return _tie, (data, isinstance(tensor, Parameter), origin)
+
+
+def tied(tensor: Tensor, reduced: Any, origin: Origin) -> Any:
+    """Extend what some other reducer gave for `tensor`, so that its gradient comes back."""
+    return _tie, (_Recipe(reduced), isinstance(tensor, Parameter), origin)
 
 
 class _Recipe:
@@ -93,7 +105,7 @@ class _Recipe:
 
 def _tie(tensor: Tensor, is_parameter: bool, origin: Origin) -> Tensor:
     if not is_parameter:
-        with torch.enable_grad():
+        with torch.inference_mode(False):
             return origin.attach(tensor)
     parameter = tensor.requires_grad_() if isinstance(tensor, Parameter) else Parameter(tensor)
     origin.adopt(parameter)

@@ -1,0 +1,46 @@
+"""Backward passes that torch starts within a node of ours, as reentrant checkpoints and reversible layers do.
+
+Their graphs exist only once that node runs, so the leaves in them must be found then.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from farcall.autograd._graph import running
+
+__all__ = ["watch_checkpoint", "watch_engine"]
+
+
+def watch_checkpoint(node: Any) -> None:
+    """If `node` is a checkpoint, every leaf that its function reaches is the model's, but for the inputs."""
+    function = getattr(node, "run_function", None)
+    if function is not None and getattr(function, "func", None) is not _recompute:
+        node.run_function = functools.partial(_recompute, function)
+
+
+def _recompute(function: Callable[..., Any], /, *inputs: object, **keywords: object) -> Any:
+    outputs = function(*inputs, **keywords)
+    if running.share is not None:
+        listed = outputs if isinstance(outputs, tuple | list) else [outputs]
+        given = set(map(id, [*inputs, *keywords.values()]))
+        running.share.explore_late(listed, lambda leaf: id(leaf) not in given)
+    return outputs
+
+
+@functools.cache
+def watch_engine() -> None:
+    """In any other inner pass Parameters are the model's. The node reads `.grad` of the leaves that it made itself."""
+    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    @functools.wraps(run)
+    def watched(outputs: tuple[Tensor, ...], *args: Any, **kwargs: Any) -> Any:
+        if running.share is not None and kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() != -1:
+            running.share.explore_late(outputs, lambda leaf: isinstance(leaf, Parameter))
+        return run(outputs, *args, **kwargs)
+
+    torch.autograd._engine_run_backward = watched  # type: ignore[attr-defined]

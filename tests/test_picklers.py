@@ -1,0 +1,58 @@
+"""Picklers in the default's place."""
+
+import pytest
+import torch
+from torch.distributed import rpc
+
+from farcall.rpc import SharedMemoryPickler, use_pickler
+from farcall.serialization import Pickler
+from harness import echo, ping
+
+
+class Renaming(Pickler):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def reduce(self, value):
+        return (str, (self.name,)) if isinstance(value, range) else super().reduce(value)
+
+
+def test_the_innermost_pickler_counts_and_an_error_restores_the_one_before(caller):
+    @caller.do
+    def _():
+        def sent():
+            return rpc.rpc_sync("w1", echo, (range(1),))
+
+        with use_pickler(Renaming("outer")):
+            with pytest.raises(KeyError), use_pickler(Renaming("inner")):
+                raise KeyError(sent())
+            assert sent() == "outer"
+            assert rpc.rpc_sync("w1", lambda r: r.to_here() + 1, (rpc.RRef(torch.ones(1)),)) == 2
+        assert sent() == range(1)
+
+
+def increment(*tensors):
+    for tensor in tensors:
+        tensor.detach().add_(1)
+
+
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+def test_a_callee_writes_into_shared_tensors_and_no_others(caller, strategy):
+    @caller.do
+    def _():
+        torch.multiprocessing.set_sharing_strategy(strategy)
+        grid, private = torch.zeros(2, 2).share_memory_(), torch.zeros(1)
+        weight, empty = torch.nn.Parameter(torch.zeros(1)).share_memory_(), torch.zeros(0).share_memory_()
+        with use_pickler(SharedMemoryPickler()):
+            rpc.rpc_sync("w1", increment, (grid[:, 1], weight, private, empty))
+            dropped = rpc.rpc_async("w1", torch.sum, (torch.ones(5).share_memory_(),))
+        assert (grid.tolist(), weight.item(), private.item(), dropped.wait()) == ([[0, 1], [0, 1]], 1, 0, 5)
+
+
+def test_sharing_with_another_host_raises_and_both_keep_serving(cluster):
+    @cluster.group(2, hosts=cluster.hosts(2))[0].do
+    def _():
+        with use_pickler(SharedMemoryPickler()), pytest.raises(RuntimeError, match="another host"):
+            rpc.rpc_sync("w1", increment, (torch.zeros(1).share_memory_(),))
+        ping("w1")

@@ -1,0 +1,136 @@
+"""Seeded random programs of nested calls give the values, gradients and hook counts that one process gives."""
+
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch._dynamo  # each forked worker would otherwise spend seconds on importing it
+import torch.distributed.autograd as dist_autograd
+from torch.distributed import rpc
+from torch.utils.checkpoint import checkpoint
+
+from harness import echo, shut_down
+
+WORKERS = 3
+# Every process has all of these. Worker `rank` uses row `rank`, and all concurrent programs share them.
+WEIGHTS = [
+    [torch.nn.Parameter(torch.linspace(-1, rank + column, 3, dtype=torch.float64)) for column in range(3)]
+    for rank in range(WORKERS)
+]
+hook_counts = {}
+
+
+class Runner:
+    def __init__(self, values):
+        self.values = values
+
+    def run(self, *where):
+        return run(*where, self.values)
+
+
+@rpc.functions.async_execution
+def forward_to_self(*task):
+    return rpc.rpc_async(rpc.get_worker_info(), run, task)
+
+
+def through_a_callback(to, task):
+    echoed = rpc.rpc_async(to, echo, (task,))
+    return echoed.then(lambda done: rpc.rpc_sync(to, run, done.wait())).wait
+
+
+def through_a_third(to, task):
+    return rpc.rpc_async((to + 1) % WORKERS, rpc.PyRRef.to_here, (rpc.remote(to, run, task),)).wait
+
+
+def runner(to, task):
+    return rpc.remote(to, Runner, task[-1:])
+
+
+def ready(value):
+    return lambda: value
+
+
+# Each starts `run(*task)` on a worker, and gives a function that waits for the result.
+ROUTES = [
+    lambda to, task: ready(rpc.rpc_sync(to, run, task)),
+    lambda to, task: rpc.rpc_async(to, run, task).wait,
+    lambda to, task: rpc.remote(to, run, task).to_here,
+    lambda to, task: ready(runner(to, task).rpc_sync().run(*task[:-1])),
+    lambda to, task: runner(to, task).rpc_async().run(*task[:-1]).wait,
+    lambda to, task: runner(to, task).remote().run(*task[:-1]).to_here,
+    lambda to, task: rpc.rpc_async(to, forward_to_self, task).wait,
+    through_a_callback,
+    through_a_third,
+]
+
+
+def run(program, distributed, rank, path, values):
+    """The part `path` of a program, on worker `rank` or as if there."""
+    draw, values, waits = random.Random(f"{program} {path}"), list(values), []
+    counts = hook_counts.setdefault((program, distributed), [])
+    for step in range(draw.randint(2, 6)):
+        a, b = draw.choice(values), draw.choice(values + WEIGHTS[rank])
+        action, name = draw.random(), (*path, step)
+        if action < 0.4 and len(path) < 3:
+            to, route = draw.randrange(WORKERS), draw.choice(ROUTES)
+            task = (program, distributed, to, name, [a, b, draw.choice(values)][: draw.randint(1, 3)])
+            waits.append(route(to, task) if distributed else ready(run(*task)))
+        elif action < 0.45:
+            values.append(a.detach() * b)
+        elif action < 0.5:
+            values.append(checkpoint(torch.mul, a, b, use_reentrant=False))
+        else:
+            values.append(draw.choice([torch.add, torch.mul, torch.sub])(a, b).tanh())
+            if values[-1].requires_grad:
+                values[-1].register_hook(lambda _, name=name: counts.append(name))
+        if waits and draw.random() < 0.6:
+            values += waits.pop(draw.randrange(len(waits)))()
+    for wait in waits:
+        values += wait()
+    return [draw.choice(values[-4:]) for _ in range(draw.randint(1, 3))]
+
+
+def report(program, context):
+    found = dist_autograd.get_gradients(context)
+    own = WEIGHTS[rpc.get_worker_info().id]
+    assert all(weight.grad is None for weight in own)
+    return [found.get(weight) for weight in own], hook_counts.pop((program, True), [])
+
+
+def compare(program):
+    rank = rpc.get_worker_info().id
+    x = torch.tensor([0.5, -1, 2], dtype=torch.float64, requires_grad=True)
+
+    def loss(distributed):
+        return sum(output.sum() for output in run(program, distributed, rank, (), [x, x.cos()])) + x.sum()
+
+    expected_loss = loss(False)
+    expected = torch.autograd.grad(expected_loss, [x, *(w for row in WEIGHTS for w in row)], allow_unused=True)
+    with dist_autograd.context() as context:
+        found_loss = loss(True)
+        dist_autograd.backward(context, [found_loss])
+        reports = [rpc.rpc_sync(to, report, (program, context)) for to in range(WORKERS)]
+        found = [dist_autograd.get_gradients(context)[x], *(g for gradients, _ in reports for g in gradients)]
+    torch.testing.assert_close([found_loss, *found], [expected_loss, *expected], msg=lambda m: f"{program}: {m}")
+    hooks = Counter(name for _, names in reports for name in names)
+    assert hooks == Counter(hook_counts.pop((program, False))), program
+    return sum(gradient is None for gradient in found), hooks.total()
+
+
+def compare_concurrently(programs):
+    with ThreadPoolExecutor(3) as threads:
+        absent, hooks = map(sum, zip(*threads.map(compare, programs), strict=True))
+    assert absent > 0
+    assert hooks > 0
+
+
+@pytest.mark.parametrize("count", [60, pytest.param(900, marks=pytest.mark.slow)])
+def test_random_programs_in_concurrent_contexts_match_local_autograd(cluster, transport, count):
+    workers = cluster.group(WORKERS, transport=transport, rpc_timeout=20)
+    for rank, worker in enumerate(workers):
+        worker.start(compare_concurrently, range(rank, count, WORKERS))
+    for worker in workers:
+        worker.result(timeout=200)
+    shut_down(*workers)
