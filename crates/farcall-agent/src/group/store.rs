@@ -1,10 +1,14 @@
 //! The store where workers meet, and what farcall keeps in it.
 //!
 //! ```text
-//! farcall/rank/R     the sealed card of the last worker to hold rank R
-//! farcall/name/N     the same by name, in dynamic groups
+//! farcall/rank/R/F   the sealed card of the last worker to hold rank R, whose secret has the fingerprint F
+//! farcall/rank/R     the last one written, whatever its secret
+//! farcall/name/N/F   likewise by name, in dynamic groups
+//! farcall/name/N
 //! farcall/ranks      every rank that has been held, in dynamic groups
 //! ```
+//!
+//! So a worker never displaces one that has another secret, and can still find it and say what is wrong.
 //!
 //! An entry may be left from an earlier group, or from an earlier attempt of the same launcher. So a
 //! card is never believed until its worker has answered, and nothing needs deleting.
@@ -36,6 +40,7 @@ pub trait Store: Send + Sync + 'static {
 
 /// What a key holds.
 pub(crate) struct Entry {
+    /// The bytes under this group's own form of the key.
     pub raw: Option<Vec<u8>>,
     /// The card, if the bytes are one, and whether it was sealed with this group's secret.
     pub card: Option<(Card, bool)>,
@@ -58,9 +63,18 @@ impl Directory {
         format!("farcall/name/{name}")
     }
 
+    fn own(&self, key: &str) -> String {
+        format!("{key}/{:016x}", self.secret.fingerprint())
+    }
+
+    /// This group's entry, or else anyone's.
     pub fn read(&self, key: &str) -> io::Result<Entry> {
-        let raw = self.store.get(key)?;
-        let (card, foreign) = match raw.as_deref().map(|raw| self.secret.unseal(raw)) {
+        let raw = self.store.get(&self.own(key))?;
+        let found = match raw.as_deref().map(|raw| self.secret.unseal(raw)) {
+            own @ Some(Ok((_, true))) => own,
+            _ => self.store.get(key)?.map(|raw| self.secret.unseal(&raw)),
+        };
+        let (card, foreign) = match found {
             Some(Ok(card)) => (Some(card), None),
             Some(Err(violation @ farcall_proto::Violation::Version(_))) => (None, Some(violation)),
             _ => (None, None),
@@ -77,8 +91,27 @@ impl Directory {
             .map(|(card, _)| card))
     }
 
+    /// As [`card`](Self::card), for those of `ranks` that have one.
+    pub fn cards(&self, ranks: impl IntoIterator<Item = u32>) -> io::Result<Vec<Card>> {
+        ranks.into_iter().filter_map(|rank| self.card(rank).transpose()).collect()
+    }
+
+    pub fn write(&self, key: &str, card: &Card) -> io::Result<()> {
+        let sealed = self.secret.seal(card);
+        self.store.set(&self.own(key), &sealed).and_then(|()| self.store.set(key, &sealed))
+    }
+
+    /// Writes if the entry's bytes are still `expected`, and says whether it did.
+    pub fn replace(&self, key: &str, expected: Option<&[u8]>, card: &Card) -> io::Result<bool> {
+        let sealed = self.secret.seal(card);
+        if !self.store.compare_set(&self.own(key), expected, &sealed)? {
+            return Ok(false);
+        }
+        self.store.set(key, &sealed).map(|()| true)
+    }
+
     pub fn publish(&self, card: &Card) -> io::Result<()> {
-        self.store.set(&Self::rank_key(card.id.rank), &self.secret.seal(card))
+        self.write(&Self::rank_key(card.id.rank), card)
     }
 
     fn read_ranks(&self) -> io::Result<(Option<Vec<u8>>, BTreeSet<u32>)> {

@@ -4,6 +4,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -13,6 +15,7 @@ use farcall_proto::handshake::{Challenge, Hello, Purpose, Refusal, Transcript};
 use farcall_proto::{Violation, limits};
 use parking_lot::Mutex;
 
+use super::dial::Errand;
 use super::{Peer, Urgency, read_step, write_step};
 use crate::Agent;
 
@@ -25,14 +28,14 @@ const LIMIT: Duration = Duration::from_secs(10);
 pub(crate) struct Handshakes {
     /// Oldest first, and whether the other end began it.
     unfinished: Mutex<BTreeMap<u64, (Arc<dyn Stream>, bool)>>,
-    serial: std::sync::atomic::AtomicU64,
+    serial: AtomicU64,
+    refused_any: AtomicBool,
     pub(super) dials: Mutex<Dials>,
 }
 
 #[derive(Default)]
 pub(super) struct Dials {
-    /// Each with the time of its first attempt.
-    pub queue: VecDeque<(Arc<Peer>, Instant)>,
+    pub queue: VecDeque<(Arc<Peer>, Errand)>,
     pub threads: usize,
 }
 
@@ -47,7 +50,7 @@ impl Drop for Unfinished<'_> {
 
 impl Handshakes {
     pub(crate) fn watch(&self, stream: &Arc<dyn Stream>, incoming: bool) -> Unfinished<'_> {
-        let serial = self.serial.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        let serial = self.serial.fetch_add(1, Relaxed);
         let mut unfinished = self.unfinished.lock();
         unfinished.insert(serial, (stream.clone(), incoming));
         let oldest =
@@ -94,9 +97,19 @@ impl Agent {
         let Some(challenge) = challenge else { return Ok(()) };
         let transcript = Transcript::new(&self.config.settings.secret, &self.card.token, &hello, &challenge);
         if !transcript.is_proven(&read_step(stream, limits::HANDSHAKE)?) {
+            // Once, and without the name that it gave, since a stranger must not be able to write to the log.
+            if !self.handshakes.refused_any.swap(true, Relaxed) {
+                tracing::warn!(
+                    "{} has refused a process that does not have its secret (FARCALL_SECRET)",
+                    self.card.name
+                );
+            }
             return write_step(stream, &transcript.verdict(Some(Refusal::Unproven)));
         }
         drop(unfinished);
+        if let Purpose::Link(card, standing) = &hello.purpose {
+            self.note_arrival(card.id, *standing);
+        }
         match hello.purpose {
             Purpose::Probe => write_step(stream, &transcript.verdict(self.is_leaving().then_some(Refusal::OtherGroup))),
             Purpose::Status => {

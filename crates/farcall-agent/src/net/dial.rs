@@ -23,6 +23,16 @@ const MOST_DIALERS: usize = 32;
 const RETRY: Duration = Duration::from_millis(50);
 /// A process on this host that does not answer is stopped, not lost.
 const FOR_EVER: Duration = Duration::from_secs(1 << 30);
+/// How long a peer whose link has closed may take to say why.
+const INQUIRY: Duration = Duration::from_millis(400);
+
+/// Why a peer is to be dialed.
+pub(super) enum Errand {
+    /// To link to it, which was first tried at this time.
+    Link(Instant),
+    /// To learn whether it closed the link because it had declared this worker lost.
+    Ask(Ending),
+}
 
 /// Why a dial failed.
 #[derive(Debug)]
@@ -156,13 +166,25 @@ impl Agent {
     ) -> Result<(Arc<dyn Stream>, String), DialError> {
         let (secret, transports) = (&self.config.settings.secret, &self.config.transports);
         let dialer = Dialer { name: &self.card.name, host: &self.card.host, secret, transports };
-        dialer.dial(card, purpose, limit, |stream| self.handshakes.watch(stream, false))
+        let watch = |stream: &Arc<dyn Stream>| self.handshakes.watch(stream, false);
+        dialer.dial(card, purpose, limit, watch).map_err(|error| {
+            // The card may be left from a job with other settings. A transport that was filtered out can tell.
+            let DialError::Incompatible(_) = error else { return error };
+            let Ok(transports) = &self.config.settings.transports() else { return error };
+            match (Dialer { transports, ..dialer }).dial(card, &Purpose::Probe, CONNECT.min(limit), watch) {
+                Err(absent @ DialError::Absent(_)) => absent,
+                _ => error,
+            }
+        })
+    }
+
+    fn as_peer(&self) -> Purpose {
+        Purpose::Link(Box::new(Card::clone(&self.card)), self.group.roster.read().standing())
     }
 
     /// Dials `card` as a peer, and starts using the link.
     pub(crate) fn introduce(&self, card: &Card, limit: Duration) -> Result<Arc<Peer>, DialError> {
-        let purpose = Purpose::Link(Box::new(Card::clone(&self.card)), self.group.roster.read().standing());
-        let (stream, transport) = self.dial(card, &purpose, limit)?;
+        let (stream, transport) = self.dial(card, &self.as_peer(), limit)?;
         let peer = self.enrol(card, None).map_err(DialError::Refused)?.0;
         self.add_link(&peer, stream, &transport, || Ok(())).map_err(|error| DialError::Absent(error.to_string()))?;
         Ok(peer)
@@ -177,11 +199,36 @@ impl Agent {
     }
 
     pub(crate) fn queue_dial(&self, peer: &Arc<Peer>) {
-        if peer.id == self.id() || peer.linked.load(Relaxed) || peer.is_gone() {
-            return;
+        if peer.id != self.id() && !peer.linked.load(Relaxed) && !peer.is_gone() {
+            self.queue_errand(peer, Errand::Link(Instant::now()));
         }
+    }
+
+    /// As `lose`, for a link that has ended. A peer on another host that closed it without a word is asked
+    /// first: it may be alive, and have given this worker up during a cut that has since healed.
+    pub(crate) fn lose_after_asking(&self, peer: &Arc<Peer>, ending: Ending) {
+        let afar = peer.card.get().is_some_and(|card| card.host != self.card.host);
+        if !afar || !ending.concerns_only_the_link || peer.is_gone() || self.is_leaving() {
+            return self.lose(peer, ending);
+        }
+        self.close_links(peer);
+        self.doom(peer, INQUIRY, ending.cause.clone());
+        self.queue_errand(peer, Errand::Ask(ending));
+    }
+
+    fn ask(&self, peer: &Peer, ending: Ending) {
+        let Some(card) = peer.card.get().filter(|_| !peer.is_gone()) else { return };
+        match self.dial(card, &self.as_peer(), INQUIRY) {
+            Err(error @ DialError::Refused(Refusal::Lost)) => {
+                self.lose(peer, Ending::failure(error.explain(&self.card, &card.name)))
+            }
+            _ => self.lose(peer, ending),
+        }
+    }
+
+    fn queue_errand(&self, peer: &Arc<Peer>, errand: Errand) {
         let mut dials = self.handshakes.dials.lock();
-        dials.queue.push_back((peer.clone(), Instant::now()));
+        dials.queue.push_back((peer.clone(), errand));
         let agent = self.handle();
         if dials.threads < MOST_DIALERS {
             match thread::Builder::new().name("farcall-dial".into()).spawn(move || agent.run_dials()) {
@@ -197,14 +244,18 @@ impl Agent {
     fn run_dials(&self) {
         loop {
             let mut dials = self.handshakes.dials.lock();
-            let Some((peer, since)) = dials.queue.pop_front().filter(|_| !self.is_stopped()) else {
+            let Some((peer, errand)) = dials.queue.pop_front().filter(|_| !self.is_stopped()) else {
                 dials.threads -= 1;
                 return;
             };
             drop(dials);
-            if !self.try_dial(&peer, since) {
-                thread::sleep(RETRY);
-                self.handshakes.dials.lock().queue.push_back((peer, since));
+            match errand {
+                Errand::Ask(ending) => self.ask(&peer, ending),
+                Errand::Link(since) if self.try_dial(&peer, since) => {}
+                Errand::Link(_) => {
+                    thread::sleep(RETRY);
+                    self.handshakes.dials.lock().queue.push_back((peer, errand));
+                }
             }
         }
     }

@@ -1,0 +1,67 @@
+//! Joining a dynamic group. Each worker claims its name and rank in the store, and dials everyone listed there.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use farcall_proto::card::Card;
+use farcall_proto::handshake::Refusal;
+
+use super::{MEETING, Setback};
+use crate::group::Directory;
+use crate::net::DialError;
+use crate::{Agent, Error};
+
+/// Ranks at which a worker that finds itself alone looks for workers with another secret.
+const MOST_STRANGERS: usize = 4;
+
+/// Some cards that were sealed with another secret.
+fn strangers(directory: &Directory) -> io::Result<Vec<Card>> {
+    let unsealed = |rank| Ok(directory.read(&Directory::rank_key(rank))?.card.filter(|(_, sealed)| !sealed));
+    let found: io::Result<Vec<_>> = directory.ranks()?.into_iter().take(MOST_STRANGERS).map(unsealed).collect();
+    Ok(found?.into_iter().flatten().map(|(card, _)| card).collect())
+}
+
+impl Agent {
+    pub(super) fn join_dynamic(&self, directory: &Directory) -> Result<(), Setback> {
+        if self.id().rank != 0 {
+            match self.anchor(directory)? {
+                // Asking also turns up a rank 0 that can never be linked to, without which this worker would be alone.
+                Some(card) if self.is_alive(&card)? && card.size.is_some() => return Err(self.taken_by(card)),
+                // Rank 0 opens the store a moment before it writes there. It need not be first, though.
+                None if self.began.elapsed() < Duration::from_secs(1) && directory.ranks()?.is_empty() => {
+                    return Err(Setback::Waiting("rank 0".into()));
+                }
+                _ => {}
+            }
+        }
+        let strangers = strangers(directory)?;
+        self.claim(directory, &Directory::name_key(&self.card.name))?;
+        self.claim(directory, &Directory::rank_key(self.id().rank))?;
+        self.meet(directory)?;
+        // This is no error, or a stranger that came first could keep the first member out.
+        let alone = self.live_peers().is_empty();
+        let refuses = |card: &&Card| matches!(self.probe(card), Err(DialError::Refused(Refusal::Unproven)));
+        if let Some(card) = strangers.iter().filter(|_| alone).find(refuses) {
+            tracing::warn!("{}", DialError::Refused(Refusal::Unproven).explain(&self.card, &card.name));
+        }
+        Ok(())
+    }
+
+    /// Lists this worker and then dials all that are listed, so of two that join at once, one sees the other.
+    pub(super) fn meet(&self, directory: &Directory) -> Result<(), Setback> {
+        directory.list_rank(self.id().rank)?;
+        let mut cards = directory.cards(directory.ranks()?)?;
+        cards.retain(|card| card.size.is_none());
+        Ok(self.link_to_each(cards, Instant::now() + MEETING)?)
+    }
+
+    /// Enrols the workers of `cards`, and waits until every member is linked or gone, or until `deadline`.
+    pub(super) fn link_to_each(&self, mut cards: Vec<Card>, deadline: Instant) -> Result<(), Error> {
+        // A dead worker's card can stand in the way of its namesake's until it has been dialed.
+        for _ in 0..2 {
+            cards.retain(|card| matches!(self.enrol(card, None), Err(Refusal::Taken(_))));
+            self.link_to_all(deadline)?;
+        }
+        Ok(())
+    }
+}
