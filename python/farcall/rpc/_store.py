@@ -1,13 +1,15 @@
 """Finds the c10d store that an `init_method` names, and gives the agent its view of it."""
 
 import os
+import re
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Self
 from urllib.parse import parse_qsl, urlparse
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
@@ -18,6 +20,8 @@ __all__ = ["Meeting", "locate"]
 # How long one operation on a TCP store may take. The agent tries again after a failure.
 _OPERATION = timedelta(seconds=30)
 _PROBE_SECONDS = 2
+# The port of each meeting whose store this process serves.
+_hosted: "WeakKeyDictionary[Meeting, int]" = WeakKeyDictionary()
 
 
 class Meeting:
@@ -70,6 +74,7 @@ class Meeting:
     def close(self) -> None:
         """Let go of the store, which frees its port if this process hosts it and nothing else uses it."""
         self._opener = self._store = None
+        _hosted.pop(self, None)
 
     @contextmanager
     def _using(self) -> Iterator[dist.Store]:
@@ -92,14 +97,56 @@ class Meeting:
             return store.compare_set(key, expected or b"", value) == value  # type: ignore[arg-type]
 
 
-def _host_store(host: str, port: int) -> dist.Store:
+def _sockets_on(port: int) -> Iterator[socket.socket]:
+    """This process's sockets that have `port` at their own end, each borrowed until the next is asked for."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        try:
+            # With this type Python leaves the descriptor's blocking mode alone, whatever its default timeout.
+            borrowed = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
+        except OSError:
+            continue
+        try:
+            if borrowed.family in (socket.AF_INET, socket.AF_INET6) and borrowed.getsockname()[1] == port:
+                yield borrowed
+        except OSError:
+            pass  # another thread has closed it
+        finally:
+            borrowed.detach()
+
+
+def _release_ports_in_child() -> None:
+    """A child has no thread to serve a store, and would only keep a restarted rank 0 from its port."""
+    for port in _hosted.values():
+        for inherited in _sockets_on(port):
+            with open(os.devnull, "rb") as inert:
+                os.dup2(inert.fileno(), inherited.fileno(), inheritable=False)
+    _hosted.clear()
+
+
+os.register_at_fork(after_in_child=_release_ports_in_child)
+
+
+def _names_another_interface(options: object) -> bool:
+    """Whether the worker is told to be reachable from other hosts, which must then reach the store too."""
+    listen, advertise = (
+        getattr(options, name, None) or os.environ.get(f"FARCALL_{name.upper()}", "")
+        for name in ("listen", "advertise")
+    )
+    hosts = [re.sub(r"^\[(.*)\].*|^([^:]*):[^:]*$", r"\1\2", address.strip()) for address in (listen, advertise)]
+    by_name = not hosts[0] and os.environ.get("TP_SOCKET_IFNAME", "") not in ("", "lo")
+    return by_name or any(host and not _native.is_loopback_name(host) for host in hosts)
+
+
+def _loopback_listener(host: str, port: int) -> int | None:
+    """A descriptor for the store to listen on, unless this process serves one there already, which torch shares."""
+    if any(found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) for found in _sockets_on(port)):
+        return None
+    address, family = (host, socket.AF_INET6) if ":" in host else (socket.gethostbyname(host), socket.AF_INET)
+    return socket.create_server((address, port), family=family, backlog=4096).detach()
+
+
+def _host_store(host: str, port: int, loopback_only: bool) -> dist.Store:
     """Serve a store, or share the one that a process group in this process serves on that port."""
-    listener = None
-    if _native.is_loopback_name(host):
-        # Left to itself the store would listen on every address. If the port is taken, torch finds out by whom.
-        with suppress(OSError):
-            address, family = (host, socket.AF_INET6) if ":" in host else (socket.gethostbyname(host), socket.AF_INET)
-            listener = socket.create_server((address, port), family=family, backlog=4096).detach()
     try:
         return dist.TCPStore(
             host,
@@ -108,10 +155,10 @@ def _host_store(host: str, port: int) -> dist.Store:
             timeout=_OPERATION,
             wait_for_workers=False,
             multi_tenant=True,
-            master_listen_fd=listener,
+            master_listen_fd=_loopback_listener(host, port) if loopback_only else None,
             use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
         )
-    except dist.DistError as error:
+    except (dist.DistError, OSError) as error:
         cause = str(error).partition("\n")[0]
         raise RuntimeError(
             f"rank 0 cannot host the store at {host}:{port}: {cause}. "
@@ -137,7 +184,9 @@ def _launcher_hosts(host: str, port: int) -> bool:
     return in_environment and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def locate(init_method: str, rank: int, world_size: int | None) -> tuple[Meeting, int, int | None]:
+def locate(
+    init_method: str, rank: int, world_size: int | None, options: object = None
+) -> tuple[Meeting, int, int | None]:
     """The meeting, and the rank and world size once the URL and the launcher have had their say.
 
     A launcher's WORLD_SIZE counts only if the rank comes from it too: with a rank and no size, the group is dynamic.
@@ -164,11 +213,16 @@ def locate(init_method: str, rank: int, world_size: int | None) -> tuple[Meeting
     elif url.scheme == "tcp":
         raise ValueError(f"init_method {init_method}: host or port number missing; write tcp://HOST:PORT")
     elif url.scheme == "file":
-        return Meeting.at(dist.FileStore(url.path, world_size or -1)), rank, world_size
+        # Told the size, the store would delete its file when that many have left, even under the next group.
+        return Meeting.at(dist.FileStore(url.path, -1)), rank, world_size
     else:
         bare = url._replace(query="&".join(f"{k}={v}" for k, v in query.items() if k not in ("rank", "world_size")))
         return Meeting.at(next(dist.rendezvous(bare.geturl(), rank, world_size or -1))[0]), rank, world_size
     if not 0 < port < 1 << 16:
         raise ValueError(f"the store's port must be from 1 to 65535, not {port}")
-    hosts = rank == 0 and not _launcher_hosts(host, port)
-    return Meeting.at(_host_store(host, port)) if hosts else Meeting.over_tcp(host, port), rank, world_size
+    if rank != 0 or _launcher_hosts(host, port):
+        return Meeting.over_tcp(host, port), rank, world_size
+    loopback_only = _native.is_loopback_name(host) and not _names_another_interface(options)
+    meeting = Meeting.at(_host_store(host, port, loopback_only))
+    _hosted[meeting] = port
+    return meeting, rank, world_size
