@@ -19,7 +19,7 @@ use crate::host::PyHost;
 use crate::interpreter::{attach, interrupt_with};
 use crate::values::parse_device;
 
-/// The fields of `farcall.rpc._config.Config`.
+/// The fields of `farcall.rpc._agent.Config`.
 #[derive(FromPyObject)]
 pub struct Options {
     name: String,

@@ -6,10 +6,11 @@ use farcall_link::channel::{Arrival, Block, Channel, Route, Shipment};
 use farcall_link::{Buffer, Part, Plugin, Pool};
 use farcall_proto::layout::Runs;
 use parking_lot::Mutex;
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::errors::exception;
-use crate::interpreter::attach;
+use crate::interpreter::{attach, interrupt_with, is_main_thread};
 use crate::values::{bytes_tensor, device_name};
 
 /// Stands for every device type but the CPU.
@@ -28,8 +29,19 @@ pub struct PyChannel {
     receive: Py<PyAny>,
 }
 
-fn failed(error: PyErr) -> io::Error {
-    io::Error::other(error.to_string())
+impl PyChannel {
+    fn failure(&self) -> impl Fn(PyErr) -> io::Error + Send + use<> {
+        let name = self.name.clone();
+        move |error| {
+            attach(|py| {
+                // Ctrl-C reaches the caller as itself.
+                if is_main_thread() && !error.is_instance_of::<PyException>(py) {
+                    return io::Error::other(interrupt_with(error));
+                }
+                io::Error::other(format!("{name} raised {error}"))
+            })
+        }
+    }
 }
 
 impl Plugin for PyChannel {
@@ -53,18 +65,21 @@ impl Channel for PyChannel {
     }
 
     fn send<'a>(&self, block: Block<'a>, route: &Route, pool: &Pool) -> io::Result<Shipment<'a>> {
+        let failed = self.failure();
         let block = match block {
             // Python may keep what it is given, so it gets memory of its own.
             Block::Host(part) => {
                 let copy = part.to_buffer(pool).ok_or(io::ErrorKind::OutOfMemory)?;
-                attach(|py| bytes_tensor(py, copy)).map_err(failed)?
+                attach(|py| bytes_tensor(py, copy)).map_err(&failed)?
             }
             Block::Foreign(block) => *block.downcast().map_err(|_| io::Error::other("the block is no torch tensor"))?,
         };
-        let chunks = attach(|py| self.send.call1(py, (block, device_name(&route.target)))).map_err(failed)?;
+        let chunks = attach(|py| self.send.call1(py, (block, device_name(&route.target)))).map_err(&failed)?;
         Ok(Shipment {
             first: Part::default(),
-            rest: Some(Box::new(Outbound { chunks: Some(chunks), current: None }.parts())),
+            rest: Some(Box::new(
+                Outbound { chunks: Some(chunks), current: None }.parts().map(move |part| part.map_err(&failed)),
+            )),
         })
     }
 
@@ -86,10 +101,12 @@ impl Channel for PyChannel {
             py.detach(|| inbound.0.lock().take());
             Ok((block, inbound.1.lock().take()))
         })
-        .map_err(failed)
+        .map_err(self.failure())
         .and_then(|(block, cause)| match (block, cause) {
-            (Err(_), Some(cause)) => Err(io::Error::other(cause)),
-            (block, _) => Ok(Arrival::Foreign(Box::new(block.map_err(failed)?))),
+            // Whatever the channel made of it, the block is not whole.
+            (_, Some(cause)) if cause != farcall_agent::Error::Interrupted => Err(io::Error::other(cause)),
+            (Ok(_), Some(cause)) => Err(io::Error::other(cause)),
+            (block, _) => Ok(Arrival::Foreign(Box::new(block.map_err(self.failure())?))),
         })
     }
 }
@@ -102,7 +119,7 @@ struct Outbound {
 }
 
 impl Outbound {
-    fn parts<'a>(mut self) -> impl Iterator<Item = io::Result<Part<'a>>> + Send {
+    fn parts<'a>(mut self) -> impl Iterator<Item = PyResult<Part<'a>>> + Send {
         std::iter::from_fn(move || {
             attach(|py| {
                 let next = self
@@ -119,7 +136,7 @@ impl Outbound {
                         // done with each chunk before it asks for the next or drops this iterator.
                         unsafe { Part::from_raw(std::ptr::with_exposed_provenance(address), Runs::contiguous(size)) }
                     });
-                Some(chunk.map_err(failed))
+                Some(chunk)
             })
         })
     }

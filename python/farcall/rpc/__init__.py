@@ -16,6 +16,7 @@ from farcall.rpc._group import (
 )
 from farcall.rpc._launch import launch
 from farcall.rpc._lifecycle import get_rpc_timeout, init_rpc, is_available, shutdown
+from farcall.rpc._link import LinkInfo, get_link_info
 from farcall.rpc._options import RpcBackendOptions, TensorPipeRpcBackendOptions
 from farcall.rpc._rref import PyRRef, RRef
 from farcall.rpc._shared_memory import SharedMemoryPickler
@@ -34,6 +35,7 @@ __all__ = [
     "BackendType",
     "CallCancelledError",
     "Future",
+    "LinkInfo",
     "LocalRpcBackendOptions",
     "MembershipEvent",
     "PyRRef",
@@ -53,6 +55,7 @@ __all__ = [
     "construct_rpc_backend_options",
     "expose",
     "functions",
+    "get_link_info",
     "get_rpc_timeout",
     "get_worker_info",
     "get_worker_infos",

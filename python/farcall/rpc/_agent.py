@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from farcall import _native
+from farcall.channels._registry import Adapter, registered
 from farcall.rpc._options import DEFAULT_THREADS, RpcBackendOptions
 from farcall.rpc._worker_info import Target, WorkerInfo
 
@@ -30,7 +31,7 @@ class Config:
     peer_timeout: float | None = None
     transports: list[str] | None = None
     channels: list[str] | None = None
-    extra_channels: list[Any] = field(default_factory=list)
+    extra_channels: list[Adapter] = field(default_factory=registered)
     devices: list[str] = field(default_factory=list)
     device_maps: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
 

@@ -2,17 +2,19 @@
 
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from farcall import _native
 from farcall.rpc import backend_registry
 from farcall.rpc._agent import Config, RpcAgent
+from farcall.rpc._devices import check_group, declare
 from farcall.rpc._options import (
     DEFAULT_INIT_METHOD,
     DEFAULT_THREADS,
     DEFAULT_TIMEOUT,
     RpcBackendOptions,
     TensorPipeRpcBackendOptions,
+    as_device,
 )
 from farcall.rpc._store import Meeting
 
@@ -31,7 +33,7 @@ class FarcallAgent(RpcAgent):
 
     def __init__(
         self,
-        store: Meeting | dist.Store,
+        store: Meeting | Store,
         name: str,
         rank: int,
         world_size: int | None,
@@ -40,6 +42,10 @@ class FarcallAgent(RpcAgent):
         options = rpc_backend_options
         _check_options(options, TensorPipeRpcBackendOptions)
         self._meeting = store if isinstance(store, Meeting) else Meeting.at(store)
+        device_maps = {
+            callee: [(str(as_device(source)), str(as_device(target))) for source, target in device_map.items()]
+            for callee, device_map in options.device_maps.items()
+        }
         self._config = Config(
             name,
             rank,
@@ -52,13 +58,15 @@ class FarcallAgent(RpcAgent):
             peer_timeout=options.peer_timeout,
             transports=options._transports,
             channels=options._channels,
-            devices=[str(device) for device in options.devices],
-            device_maps={
-                callee: [(str(source), str(target)) for source, target in device_map.items()]
-                for callee, device_map in options.device_maps.items()
-            },
+            devices=declare(name, [str(as_device(device)) for device in options.devices], device_maps),
+            device_maps=device_maps,
         )
         self._core = _native.join(self._config, self._meeting)
+        try:
+            check_group(self._core, name, is_dynamic=world_size is None)
+        except BaseException:
+            self._core.shutdown(False, 0)
+            raise
 
     def close(self) -> None:
         self._meeting.close()

@@ -12,6 +12,7 @@ __all__ = [
     "UNSET_TIMEOUT",
     "RpcBackendOptions",
     "TensorPipeRpcBackendOptions",
+    "as_device",
 ]
 
 DEFAULT_INIT_METHOD = "env://"
@@ -31,6 +32,9 @@ class RpcBackendOptions:
         init_method: The URL of the store where the workers meet: `env://`, `tcp://HOST:PORT` or `file://PATH`.
     """
 
+    rpc_timeout: float
+    init_method: str
+
     def __init__(self, rpc_timeout: float = DEFAULT_TIMEOUT, init_method: str = DEFAULT_INIT_METHOD) -> None:
         if not isinstance(rpc_timeout, Real) or not isinstance(init_method, str):
             raise TypeError(
@@ -43,7 +47,7 @@ class RpcBackendOptions:
         self.init_method = init_method
 
 
-def _device(device: DeviceLike) -> torch.device:
+def as_device(device: DeviceLike) -> torch.device:
     if isinstance(device, int):
         # torch.device(0) is an error where there is no accelerator, but options are also built on such hosts.
         accelerator = torch.accelerator.current_accelerator()
@@ -58,7 +62,7 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
     Attributes:
         num_worker_threads: How many calls may run at once. One that waits inside farcall does not count.
         device_maps: For each callee's name, the device there for tensors from each device here. See `set_device_map`.
-        devices: The accelerators that this worker may use. By default, those that the device maps name.
+        devices: The accelerators that this worker may use. By default, all that it has.
         listen: `HOST`, `HOST:PORT` or `HOST:FIRST-LAST` to listen on. By default, FARCALL_LISTEN.
         advertise: `HOST` or `HOST:PORT` at which other hosts reach this worker. By default, FARCALL_ADVERTISE.
         peer_timeout: Seconds of silence after which a worker on another host is lost. By default,
@@ -95,16 +99,15 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
     def set_device_map(self, to: str, device_map: Mapping[DeviceLike, DeviceLike]) -> None:
         """Add to the map that says where the tensors of calls to `to` arrive. Results come back by its inverse."""
         merged = dict(self.device_maps.get(to, {}))
-        for source, target in ((_device(source), _device(target)) for source, target in device_map.items()):
-            for other_source, other_target in merged.items():
-                if (source == other_source) != (target == other_target):
-                    raise ValueError(
-                        f"`set_device_map` only supports 1-to-1 mapping, but the map for {to} would take "
-                        f"{other_source} to {other_target} and {source} to {target}"
-                    )
-            merged[source] = target
+        for source, target in ((as_device(source), as_device(target)) for source, target in device_map.items()):
+            # Two sources with one target are for `init_rpc` to refuse, where programs written for torch expect it.
+            if merged.setdefault(source, target) != target:
+                raise ValueError(
+                    f"`set_device_map` only supports 1-to-1 mapping, but the map for {to} would take {source} to both "
+                    f"{merged[source]} and {target}. Give each source one target"
+                )
         self.device_maps[to] = merged
 
     def set_devices(self, devices: Iterable[DeviceLike]) -> None:
         """Name the accelerators that this worker may use."""
-        self.devices = [_device(device) for device in devices]
+        self.devices = [as_device(device) for device in devices]
