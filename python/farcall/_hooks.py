@@ -3,7 +3,7 @@
 import contextvars
 import pickle
 import warnings
-from types import CoroutineType, SimpleNamespace
+from types import CoroutineType, FunctionType, SimpleNamespace
 
 import torch
 
@@ -16,6 +16,10 @@ from farcall.rpc._errors import CallCancelledError, WorkerLostError
 from farcall.serialization import _blocks, _exceptions, _pickling, _tensors
 
 __all__ = ["connect"]
+
+
+def _table(index: int) -> None:
+    """What a message's tensors and references are pickled as calls of. The receiver puts its own table in its place."""
 
 
 def connect() -> None:
@@ -36,8 +40,9 @@ def connect() -> None:
             new_pickler=_pickling.new_pickler,
             loads=pickle.loads,
             reducers=_pickling.REDUCERS,
-            tensor_at=_native.tensor_at,
-            reference_at=_native.reference_at,
+            table=_table,
+            first_memo={id(_table): (0, _table)},
+            function_type=FunctionType,
             reference_type=_rref.PyRRef,
             wrap_reference=_rref.wrap,
             exposed=functions._EXPOSED,

@@ -20,7 +20,8 @@ use crate::interpreter::{ExitGuard, attach, interrupt_with};
 use crate::profiler::{Range, title};
 use crate::promise::{Promise, outcome};
 use crate::reference::Reference;
-use crate::values::{Encoded, Encoder, overridden};
+use crate::values::function::home_of;
+use crate::values::{Encoded, Encoder, overriding};
 
 /// How long asking for the members may wait to learn whether each is alive.
 const ROLL_CALL: Duration = Duration::from_secs(1);
@@ -92,7 +93,14 @@ impl Plan<'_> {
                 return Err(PyTypeError::new_err("function should be callable, or be the name of an exposed function"));
             }
         };
-        Ok((name, encoder(Format::Pickle).encode(&overridden((function, args, kwargs).into_bound_py_any(py)?)?)?))
+        let call = match overriding(py) {
+            Some(wrap) => wrap.call1(((function, args, kwargs),))?,
+            None => {
+                let home = if self.subject.is_none() { home_of(function, &name) } else { None };
+                (home.as_ref().unwrap_or(function), args, kwargs).into_bound_py_any(py)?
+            }
+        };
+        Ok((name, encoder(Format::Pickle).encode(&call)?))
     }
 
     fn profile<'py>(&self, kind: &str, function: &Bound<'py, PyAny>) -> Option<Range<'py>> {

@@ -13,6 +13,8 @@ pub fn exception(py: Python<'_>, error: Error) -> PyErr {
     let made = match &error {
         Error::Lost(departure) => hooks(py).lost_error.call1(py, (&departure.name, &departure.cause)),
         Error::Cancelled => hooks(py).cancelled_error.call1(py, (error.to_string(),)),
+        // This one is also made while an interrupted shutdown fails the futures in flight.
+        Error::Stopped => return PyRuntimeError::new_err(error.to_string()),
         _ => return take_interruption().unwrap_or_else(|| PyRuntimeError::new_err(error.to_string())),
     };
     raised(py, made)

@@ -18,8 +18,9 @@ pub struct Hooks {
     pub new_pickler: Py<PyAny>,
     pub loads: Py<PyAny>,
     pub reducers: Py<PyDict>,
-    pub tensor_at: Py<PyAny>,
-    pub reference_at: Py<PyAny>,
+    pub table: Py<PyAny>,
+    pub first_memo: Py<PyDict>,
+    pub function_type: Py<PyType>,
     pub reference_type: Py<PyType>,
     pub wrap_reference: Py<PyAny>,
 

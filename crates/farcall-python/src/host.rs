@@ -17,6 +17,7 @@ use crate::errors::{Failure, OrRaise};
 use crate::hooks::hooks;
 use crate::interpreter::{self, ExitGuard};
 use crate::profiler::{Range, title};
+use crate::values::function::find;
 use crate::values::{Encoder, Scope, decode};
 
 /// The name of the service that posts a value to a gather.
@@ -166,7 +167,8 @@ impl Answer {
             value.extract().map_err(unfit)?
         };
         let bound = match (subject, function.cast::<PyString>()) {
-            (None, _) => Ok((function, args, kwargs)),
+            (None, Ok(module)) => find(module, &self.function, &agent.card().name).map(|found| (found, args, kwargs)),
+            (None, Err(_)) => Ok((function, args, kwargs)),
             (Some(subject), Ok(name)) => subject.getattr(name).map(|method| (method, args, kwargs)),
             (Some(subject), Err(_)) => prepend(subject, &args).map(|args| (function, args, kwargs)),
         };

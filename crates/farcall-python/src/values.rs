@@ -3,8 +3,13 @@
 //! A value is pickled by Python's C pickler, whose `reducer_override` is [`reduce`]. That sets tensors
 //! and references aside in tables, and leaves their index in the pickle. Ordinary objects, which the
 //! pickler never asks about, cost nothing extra.
+//!
+//! Each becomes a call of `table(index)`, tensors counting up from 0 and references down from -1. Naming
+//! a global for that would cost each end an import, so the function is entry 0 of the pickle's memo: the
+//! pickler starts with a stand-in there, and a prelude loads the real one as the first out-of-band buffer.
 
 mod dlpack;
+pub mod function;
 mod memory;
 mod packed;
 mod tensors;
@@ -18,7 +23,7 @@ use farcall_proto::envelope::Format;
 use farcall_proto::layout::Runs;
 use parking_lot::Mutex;
 use pyo3::buffer::PyBuffer;
-use pyo3::exceptions::{PyException, PyIndexError, PyRuntimeError};
+use pyo3::exceptions::{PyException, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyList};
 use pyo3::{IntoPyObjectExt, intern};
@@ -32,8 +37,10 @@ use memory::Memory;
 use tensors::Captured;
 pub use tensors::{device_name, parse_device};
 
-/// A pickler that has handled no more than this is kept. Clearing one takes as long as its memo ever was.
-const REUSABLE: usize = 1 << 10;
+/// `NEXT_BUFFER`, or `NONE` in a message with no table; then `MEMOIZE` and `POP`.
+const PRELUDES: [&[u8]; 2] = [b"\x97\x940", b"N\x940"];
+/// A pickler that has written no more than this is kept for the next message.
+const REUSABLE: usize = 64 << 10;
 /// A body this large is unpickled where it lies.
 const UNCOPIED: usize = 16 << 10;
 
@@ -45,9 +52,8 @@ static SPARE_PICKLERS: Mutex<Vec<Pickler>> = Mutex::new(Vec::new());
 static OVERRIDE: Mutex<Option<Py<PyAny>>> = Mutex::new(None);
 
 thread_local! {
-    /// Stacks, since pickling and unpickling may themselves make calls.
+    /// A stack, since pickling may itself make calls.
     static SENDING: RefCell<Vec<Tables>> = const { RefCell::new(Vec::new()) };
-    static RECEIVING: RefCell<Vec<Received>> = const { RefCell::new(Vec::new()) };
 }
 
 /// The autograd context of a message, and whether gradients are being recorded.
@@ -69,7 +75,7 @@ struct Received {
 /// A value that is ready to send. It keeps alive the memory that the message will read.
 pub struct Encoded {
     format: Format,
-    body: Py<PyBytes>,
+    body: Vec<u8>,
     buffers: Vec<PyBuffer<u8>>,
     tensors: Vec<Captured>,
     refs: Vec<Ref>,
@@ -97,7 +103,7 @@ impl Encoder<'_> {
                     "a call by name carries no gradient: detach the tensor, or pass the function itself",
                 ));
             }
-            (PyBytes::new(py, &body).unbind(), Vec::new())
+            (body, Vec::new())
         } else {
             let context = self.scope.as_ref().filter(|(_, recording)| *recording);
             tables.recording = context.map(|(context, _)| (PyContext::new(self.agent, context), self.direction));
@@ -122,26 +128,37 @@ impl Encoder<'_> {
     }
 }
 
-fn pickle(value: &Bound<'_, PyAny>, by_value: bool, tables: &mut Tables) -> PyResult<(Py<PyBytes>, Vec<PyBuffer<u8>>)> {
+fn pickle(value: &Bound<'_, PyAny>, by_value: bool, tables: &mut Tables) -> PyResult<(Vec<u8>, Vec<PyBuffer<u8>>)> {
     let py = value.py();
+    let prime = |pickler: &Pickler| pickler.0.setattr(py, intern!(py, "memo"), &hooks(py).first_memo);
     let spare = if by_value { None } else { SPARE_PICKLERS.lock().pop() };
-    let pickler: Pickler = spare.map_or_else(|| hooks(py).new_pickler.call1(py, (by_value,))?.extract(py), Ok)?;
+    let fresh = || {
+        let pickler = hooks(py).new_pickler.call1(py, (by_value,))?.extract(py)?;
+        prime(&pickler).map(|()| pickler)
+    };
+    let pickler = spare.map_or_else(fresh, Ok)?;
     SENDING.with_borrow_mut(|stack| stack.push(std::mem::take(tables)));
     let dumped = pickler.0.call_method1(py, intern!(py, "dump"), (value,));
     *tables = SENDING.with_borrow_mut(Vec::pop).expect("it was pushed above");
     dumped?;
     let (chunks, buffers) = (pickler.1.bind(py), pickler.2.bind(py));
-    let body =
-        if chunks.len() == 1 { chunks.get_item(0)? } else { PyBytes::new(py, b"").call_method1("join", (chunks,))? };
-    let body = body.cast_into::<PyBytes>()?;
+    let mut body = Vec::with_capacity(256);
+    body.extend(PRELUDES[usize::from(tables.tensors.is_empty() && tables.refs.is_empty())]);
+    for chunk in chunks {
+        // The pickler hands on a large bytearray or buffer as it is.
+        let chunk = chunk.cast_into::<PyBytes>().or_else(|other| {
+            PyResult::Ok(PyBytes::new(py, b"").call_method1("join", ([other.into_inner()],))?.cast_into::<PyBytes>()?)
+        })?;
+        body.extend_from_slice(chunk.as_bytes());
+    }
     let buffers: Vec<_> =
         buffers.iter().map(|buffer| PyBuffer::get(&buffer.call_method0("raw")?)).collect::<PyResult<_>>()?;
-    if !by_value && buffers.is_empty() && body.as_bytes().len() <= REUSABLE {
-        chunks.del_item(0)?;
-        pickler.0.call_method0(py, intern!(py, "clear_memo"))?;
+    if !by_value && buffers.is_empty() && body.len() <= REUSABLE {
+        chunks.del_slice(0, chunks.len())?;
+        prime(&pickler)?;
         SPARE_PICKLERS.lock().push(pickler);
     }
-    Ok((body.unbind(), buffers))
+    Ok((body, buffers))
 }
 
 impl Encoded {
@@ -152,7 +169,7 @@ impl Encoded {
         };
         let mut message = Outgoing {
             format: self.format,
-            body: self.body.as_bytes(py).into(),
+            body: self.body.as_slice().into(),
             buffers: self.buffers.iter().map(part).collect(),
             refs: self.refs.clone(),
             context: self.scope.clone(),
@@ -163,10 +180,9 @@ impl Encoded {
     }
 }
 
-/// What stands for the arguments of a call while a user's pickler is in force.
-pub fn overridden<'py>(call: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    let wrap = OVERRIDE.lock().as_ref().map(|wrap| wrap.bind(call.py()).clone());
-    wrap.map_or_else(|| Ok(call.clone()), |wrap| wrap.call1((&call,)))
+/// What a call's `(function, args, kwargs)` must go through while a user's pickler is in force.
+pub fn overriding(py: Python<'_>) -> Option<Bound<'_, PyAny>> {
+    OVERRIDE.lock().as_ref().map(|wrap| wrap.bind(py).clone())
 }
 
 /// Has each call's `(function, args, kwargs)` replaced by what `wrap` returns for it.
@@ -191,7 +207,8 @@ pub fn reduce(value: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
     }
     if let Ok(reference) = value.cast_exact::<Reference>() {
         let reference = reference.get().sendable()?;
-        return (&hooks.reference_at, (with_tables(|tables| push(&mut tables.refs, reference))?,)).into_py_any(py);
+        let index = with_tables(|tables| push(&mut tables.refs, reference))?;
+        return (&hooks.table, (-1 - index as isize,)).into_py_any(py);
     }
     if !is_tensor(value) {
         return Ok(py.NotImplemented());
@@ -203,7 +220,7 @@ pub fn reduce(value: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
         && !value.getattr(intern!(py, "__dict__"))?.is_truthy()?
         && let Some(captured) = Captured::of(value, requires_grad)?
     {
-        return (&hooks.tensor_at, (with_tables(|tables| push(&mut tables.tensors, captured))?,)).into_py_any(py);
+        return (&hooks.table, (with_tables(|tables| push(&mut tables.tensors, captured))?,)).into_py_any(py);
     }
     hooks.reduce_tensor.call1(py, (value, recorder))
 }
@@ -243,30 +260,15 @@ pub fn decode<'py>(py: Python<'py>, agent: &Agent, mut message: Incoming) -> PyR
         0..UNCOPIED => PyBytes::new(py, &message.body).into_any(),
         _ => Memory(message.body).into_bound_py_any(py)?,
     };
-    let buffers: Vec<Memory> = message.buffers.into_iter().map(Memory).collect();
-    let options = (!buffers.is_empty()).then(|| [("buffers", buffers)].into_py_dict(py)).transpose()?;
-    RECEIVING.with_borrow_mut(|stack| stack.push(received));
+    let Received { tensors: mut table, refs } = received;
+    for reference in refs.into_iter().rev() {
+        table.push(Reference::from(reference).into_py_any(py)?);
+    }
+    let table = (!table.is_empty()).then(|| PyList::new(py, table)?.getattr(intern!(py, "__getitem__")));
+    let buffers =
+        table.into_iter().chain(message.buffers.into_iter().map(|buffer| Memory(buffer).into_bound_py_any(py)));
+    let buffers = buffers.collect::<PyResult<Vec<_>>>()?;
+    let options = (!buffers.is_empty()).then(|| [(intern!(py, "buffers"), buffers)].into_py_dict(py)).transpose()?;
     let value = hooks(py).loads.bind(py).call((body,), options.as_ref());
-    drop(RECEIVING.with_borrow_mut(Vec::pop));
     value.map_err(|error| raised(py, hooks(py).unpickling_error.call1(py, (error.into_value(py), &agent.card().name))))
-}
-
-fn received<T>(pick: impl FnOnce(&Received) -> Option<T>) -> PyResult<T> {
-    RECEIVING.with_borrow(|stack| stack.last().and_then(pick)).ok_or_else(missing_entry)
-}
-
-fn missing_entry() -> PyErr {
-    PyIndexError::new_err("the value refers to a tensor or reference that its message does not carry")
-}
-
-/// What a tensor is pickled as.
-#[pyfunction]
-pub fn tensor_at(py: Python<'_>, index: usize) -> PyResult<Py<PyAny>> {
-    received(|received| received.tensors.get(index).map(|tensor| tensor.clone_ref(py)))
-}
-
-/// What a reference is pickled as.
-#[pyfunction]
-pub fn reference_at(index: usize) -> PyResult<Reference> {
-    received(|received| received.refs.get(index).cloned()).map(Reference::from)
 }

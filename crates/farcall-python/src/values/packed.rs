@@ -7,7 +7,7 @@ use pyo3::types::{PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyInt, PyList, 
 use pyo3::{IntoPyObjectExt, intern};
 use rmpv::Value;
 
-use super::{Captured, Received, Tables, is_tensor, missing_entry, push};
+use super::{Captured, Received, Tables, is_tensor, push};
 use crate::hooks::hooks;
 use crate::reference::Reference;
 
@@ -69,6 +69,10 @@ pub fn decode<'py>(py: Python<'py>, mut bytes: &[u8], received: &Received) -> Py
         received,
         false,
     )
+}
+
+fn missing_entry() -> PyErr {
+    PyValueError::new_err("the value refers to a tensor or reference that its message does not carry")
 }
 
 /// An array that is a key, or part of one, becomes a tuple.
