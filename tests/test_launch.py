@@ -81,8 +81,10 @@ def test_a_script_runs_its_functions_with_the_callees_globals(cluster, tmp_path)
     cluster.run(sys.executable, script)
 
 
-def test_so_does_a_session_without_a_file(cluster):
-    cluster.run(sys.executable, "-c", PROGRAM)
+def test_so_does_a_session_without_a_file(cluster, tmp_path):
+    (tmp_path / "typed").write_text(PROGRAM)
+    with (tmp_path / "typed").open() as typed:
+        cluster.run(sys.executable, "-", stdin=typed)
 
 
 @pytest.mark.parametrize(

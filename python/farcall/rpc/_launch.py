@@ -66,10 +66,14 @@ def launch(
     if start_method not in ("spawn", "fork"):
         raise ValueError(f"start_method must be 'spawn' or 'fork', not {start_method!r}")
     job: _Job = (main, tuple(args), options)
-    inherited, pickled = (job, None) if start_method == "fork" else (None, _pack(job))
     context: Any = multiprocessing.get_context(start_method)
     workers: dict[Connection, BaseProcess] = {}
     with ExitStack() as cleanup:
+        script = vars(sys.modules["__main__"])
+        if script.get("__file__") == "<stdin>":
+            # multiprocessing would have the workers open a file of that name.
+            cleanup.callback(script.update, __file__=script.pop("__file__"))
+        inherited, pickled = (job, None) if start_method == "fork" else (None, _pack(job))
         # While it is bound the kernel gives the port to no one else, yet rank 0 can listen there.
         reservation = cleanup.enter_context(socket.socket())
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
