@@ -110,12 +110,12 @@ def test_a_backend_from_outside_reports_a_death(socket_group):
 )
 def test_the_local_backend_serves_a_group_of_one_with_no_socket(cluster, choice):
     worker = cluster.worker()
-    before = worker.process.net_connections("all")
+    before = set(worker.process.net_connections("all"))
     for _ in range(2):
         worker.do(rpc.init_rpc, "only", **choice)
         worker.do(use_everything, "only", 0)
         assert worker.do(rpc.all_gather, 5) == {"only": 5}
-        assert worker.process.net_connections("all") == before
+        assert set(worker.process.net_connections("all")) <= before
         shut_down(worker)
 
 

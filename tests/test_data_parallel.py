@@ -120,8 +120,9 @@ def test_contexts_whose_forwards_both_come_first_each_get_their_own_mean(on_both
                 torch.testing.assert_close(in_context(context, model), expected)
 
         with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
-            for thread, progress in [(first, steps(0)), (second, steps(1))] * 2:
-                thread.submit(next, progress, None).result()
+            for _ in range(2):
+                for thread, progress in [(first, steps(0)), (second, steps(1))] * 2:
+                    thread.submit(next, progress, None).result()
 
 
 def test_overlapping_passes_on_one_module_never_mix_gradients(cluster):
@@ -139,6 +140,19 @@ def test_overlapping_passes_on_one_module_never_mix_gradients(cluster):
 
         with ThreadPoolExecutor(4) as threads:
             torch.testing.assert_close(list(threads.map(train, range(100))), [[batch(0, n)[None]] for n in range(100)])
+
+
+@pytest.mark.slow
+def test_a_compiled_replica_still_gets_the_mean(on_both_trainers):
+    @on_both_trainers
+    def _(rank):
+        twin = seeded(Branches)
+        model = torch.compile(DistributedDataParallel(copy.deepcopy(twin)), backend="aot_eager")
+        for step in range(3):
+            expected = mean_gradients(twin, lambda rank, step=step: twin(batch(rank, step)).sum())
+            with dist_autograd.context() as context:
+                dist_autograd.backward(context, [rpc.rpc_sync("w2", torch.sum, (model(batch(rank, step)),))])
+                torch.testing.assert_close(in_context(context, model), expected)
 
 
 def test_no_sync_adds_up_within_a_context_until_a_pass_reduces(on_both_trainers):

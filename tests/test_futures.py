@@ -37,8 +37,8 @@ def test_cancel_drops_a_call_that_has_not_started(cluster, transport):
         assert queued.cancelled()
         with pytest.raises(rpc.CallCancelledError):
             queued.wait()
-        # The owner answers this without a worker thread, and only after it has read the cancellation.
-        witness.to_here()
+        # From another thread this needs no place, and is answered after the cancellation has been read.
+        asyncio.run(asyncio.to_thread(witness.to_here))
         post("resume")
         running.wait()
         assert not running.cancel()

@@ -124,7 +124,9 @@ class RemoteModule(nn.Module):
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[Any]:
         # Only a parent passes a memo.
-        return _refuse("named_modules") if memo is None else super().named_modules(memo, prefix, remove_duplicate)
+        if memo is None:
+            _refuse("named_modules")
+        return iter(super().named_modules(memo, prefix, remove_duplicate))
 
     # DistributedDataParallel asks each layer of a model for its own, without recursion.
     def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:

@@ -49,7 +49,7 @@ class _Gate(Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         assert running.share is not None
         running.share.take_in(ctx.message)
-        return (None,) + gradients * ctx.count
+        return None, *gradients * ctx.count
 
 
 class Share:

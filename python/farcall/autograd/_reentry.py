@@ -43,4 +43,4 @@ def watch_engine() -> None:
             running.share.explore_late(outputs, lambda leaf: isinstance(leaf, Parameter))
         return run(outputs, *args, **kwargs)
 
-    torch.autograd._engine_run_backward = watched  # type: ignore[attr-defined]
+    torch.autograd._engine_run_backward = watched  # type: ignore[attr-defined,assignment]

@@ -50,7 +50,7 @@ def watch_data_parallel() -> None:
                 state.unreduced[self] = list(_find_tensors(output)) if searches else []
         return output
 
-    DistributedDataParallel.forward = watched  # type: ignore[method-assign]
+    DistributedDataParallel.forward = watched  # type: ignore[assignment]
 
 
 def replicas_of(leaves: set[Tensor]) -> list[DistributedDataParallel]:
@@ -63,5 +63,7 @@ def arm(module: DistributedDataParallel, context: _native.Context) -> None:
     """Before a pass: restore what this context's forward prepared, if another context has come between."""
     outputs = context.state.unreduced.pop(module, None)
     if outputs is not None and _armed_for[module] != context.id:
+        # The reducer must do this once, between its first pass and its second.
+        module.reducer._rebuild_buckets()
         module.reducer.prepare_for_backward(outputs)
     _armed_for[module] = None

@@ -158,9 +158,13 @@ class Future(StockFuture[T]):
             loop = asyncio.get_running_loop()
             signal = loop.create_future()
 
+            def resolve() -> None:
+                if not signal.done():
+                    signal.set_result(None)
+
             def wake() -> None:
                 with suppress(RuntimeError):  # The loop may have closed.
-                    loop.call_soon_threadsafe(lambda: signal.done() or signal.set_result(None))
+                    loop.call_soon_threadsafe(resolve)
 
             _watch(self, wake)
             try:
@@ -318,7 +322,7 @@ def collect_all(futures: Iterable[StockFuture[Any]]) -> StockFuture[list[StockFu
         failure = _failure(futures[index])
         with _lock:
             last = index in left and (len(left) == 1 or failure is not None)
-            left.clear() if last else left.discard(index)
+            left.difference_update(list(left) if last else [index])
         if last:
             collected.set_result(futures) if failure is None else collected.set_exception(failure)
 

@@ -8,7 +8,8 @@ import threading
 from contextlib import suppress
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.constants import default_pg_timeout
 
 from farcall import _current, _native
 from farcall.rpc import _handlers
@@ -86,9 +87,9 @@ def init_rpc(
         _native.flush_log()
 
 
-def _open(meeting: Meeting, options: RpcBackendOptions) -> dist.Store:
-    limit = timedelta(seconds=options.rpc_timeout) or dist.constants.default_pg_timeout
-    store = dist.PrefixStore(f"rpc_prefix_{next(_groups)}", meeting.wait_until_open(limit))
+def _open(meeting: Meeting, options: RpcBackendOptions) -> Store:
+    limit = timedelta(seconds=options.rpc_timeout) or default_pg_timeout
+    store = PrefixStore(f"rpc_prefix_{next(_groups)}", meeting.wait_until_open(limit))
     store.set_timeout(limit)
     return store
 

@@ -53,5 +53,5 @@ def _open(keeper: PyRRef[Any], host: str, handle: tuple[Any, ...], dtype: torch.
         with open(path, "r+b", buffering=0) as file:
             if os.fstat(file.fileno()).st_ino != inode:
                 raise RuntimeError(f"the shared memory of {keeper.owner_name()} cannot be opened from this container")
-            storage = UntypedStorage._new_shared_fd_cpu(file.fileno(), size)
+            storage = UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # type: ignore[attr-defined]
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)

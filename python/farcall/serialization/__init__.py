@@ -1,4 +1,4 @@
-"""How values travel: pickles whose tensors go out of band, and the way to put another pickler in the default's place."""
+"""How values travel: pickles whose tensors go out of band, and how another pickler takes the default's place."""
 
 from farcall.serialization._override import Pickler, use_pickler
 

@@ -139,7 +139,7 @@ def _recast(error: Any, kind: type[BaseException]) -> Any:
 
 def _retold(error: Any, story: str, keep: tuple[type[Exception], ...]) -> Exception:
     """A copy of `error` that shows `story`. It is a RuntimeError too, unless its type is one to `keep`."""
-    kind = getattr(type(error), "_farcall_original", type(error))
+    kind: Any = getattr(type(error), "_farcall_original", type(error))
     if kind in keep and len(error.args) == 1 and isinstance(error.args[0], str):
         told = _Told(str.__str__(error.args[0]))
         told.story = story
