@@ -151,8 +151,8 @@ impl Agent {
         self.stopped.load(Relaxed) || self.is_inherited()
     }
 
-    /// In a forked child the agent's locks may be held for good, and its rings are unmapped.
-    pub(crate) fn is_inherited(&self) -> bool {
+    /// Whether this is a forked child, where the agent's locks may be held for good and its rings are unmapped.
+    pub fn is_inherited(&self) -> bool {
         self.generation != fork::generation()
     }
 

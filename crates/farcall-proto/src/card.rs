@@ -28,7 +28,7 @@ pub struct Card {
     pub addresses: Vec<String>,
     /// The channels that it has.
     pub channels: Vec<Offer>,
-    /// The accelerators that it may use.
+    /// The accelerators that it may use. With the CPU among them, these are all that it has; empty, it has not looked.
     pub devices: Vec<Device>,
     /// For each callee's name, where the tensors of this worker's requests go.
     pub device_maps: BTreeMap<String, Vec<(Device, Device)>>,

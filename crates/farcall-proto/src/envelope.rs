@@ -39,6 +39,7 @@ pub enum Envelope {
     /// The gradients of one forward message.
     Gradients(PassId, MessageId, Contents),
     /// More bytes of the block with this transfer number, as the only part. No part ends the block.
+    /// An empty part says that the sender has given up, and the next holds its reason.
     Chunk(u64),
     /// Has no parts.
     Control(Control),

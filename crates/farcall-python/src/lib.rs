@@ -32,7 +32,7 @@ mod _native {
         log::flush_log,
         promise::{Promise, wait_all},
         reference::Reference,
-        values::{reduce, reference_at, set_pickler, tensor_at},
+        values::{reduce, set_pickler},
     };
     use pyo3::prelude::*;
 

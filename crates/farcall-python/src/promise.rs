@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use farcall_agent::{Agent, Call, Error, Notify, Reply};
 use parking_lot::Mutex;
-use pyo3::exceptions::PyKeyboardInterrupt;
+use pyo3::exceptions::{PyKeyboardInterrupt, PyRuntimeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
@@ -171,6 +171,9 @@ pub fn wait_all(py: Python<'_>, promises: Vec<Bound<'_, Promise>>, timeout: Opti
     let promises: SmallVec<[&Arc<Shared>; 1]> = promises.iter().map(|promise| &promise.get().0).collect();
     let deadline =
         timeout.and_then(|seconds| Instant::now().checked_add(Duration::try_from_secs_f64(seconds.max(0.0)).ok()?));
+    if promises.iter().any(|promise| promise.agent.is_inherited()) {
+        return Err(PyRuntimeError::new_err("a forked child cannot wait for a future of its parent's"));
+    }
     let watch = Arc::new(Watch::default());
     for (index, promise) in promises.iter().enumerate() {
         let mut state = promise.state.lock();

@@ -27,6 +27,12 @@ impl Agent {
             match self.anchor(directory)? {
                 // Asking also turns up a rank 0 that can never be linked to, without which this worker would be alone.
                 Some(card) if self.is_alive(&card)? && card.size.is_some() => return Err(self.taken_by(card)),
+                // The rest of a fixed-size group may live on. But the store may also be in use again, by a
+                // dynamic rank 0 that is about to replace the card.
+                Some(card) if card.size.is_some() && self.began.elapsed() < super::AFTERMATH => {
+                    return Err(Setback::Waiting("rank 0".into()));
+                }
+                Some(card) if card.size.is_some() => return Err(self.taken_by(card)),
                 // Rank 0 opens the store a moment before it writes there. It need not be first, though.
                 None if self.began.elapsed() < Duration::from_secs(1) && directory.ranks()?.is_empty() => {
                     return Err(Setback::Waiting("rank 0".into()));
