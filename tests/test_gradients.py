@@ -353,6 +353,14 @@ def test_gradients_flow_back_to_tensors_that_another_pickler_sends(caller, make)
             assert gradients_of(lambda: on_w1(scale, sent, 3))[leaf_of(sent)].flatten().tolist() == [3, 3]
 
 
+def test_gradients_flow_back_to_a_torchscript_module_that_was_sent(caller):
+    @caller.do
+    def _():
+        layer, x = torch.nn.Linear(2, 2), torch.randn(2)
+        scripted = torch.jit._recursive.create_script_module(layer, torch.jit._recursive.infer_methods_to_compile)
+        check_against_local(lambda call: call(here, scripted, x), list(scripted.parameters()))
+
+
 def test_a_call_by_name_refuses_to_lose_a_gradient(caller):
     @caller.do
     def _():

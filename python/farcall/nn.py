@@ -126,7 +126,7 @@ class RemoteModule(nn.Module):
         # Only a parent passes a memo.
         if memo is None:
             _refuse("named_modules")
-        return iter(super().named_modules(memo, prefix, remove_duplicate))
+        return super().named_modules(memo, prefix, remove_duplicate)  # type: ignore[no-any-return]
 
     # DistributedDataParallel asks each layer of a model for its own, without recursion.
     def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:

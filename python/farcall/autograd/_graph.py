@@ -51,7 +51,7 @@ class ContextState:
 
     @staticmethod
     def record_alone(context: _native.Context, tensor: Tensor) -> "Origin":
-        """For a tensor that a user's pickler sends by itself. It counts as a request of its own."""
+        """For a tensor that travels outside its message's tables. It counts as a request of its own."""
         return Recorder(context, in_reply=False)(tensor)
 
 

@@ -35,7 +35,7 @@ def _recompute(function: Callable[..., Any], /, *inputs: object, **keywords: obj
 @functools.cache
 def watch_engine() -> None:
     """In any other inner pass Parameters are the model's. The node reads `.grad` of the leaves that it made itself."""
-    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    run = torch.autograd._engine_run_backward
 
     @functools.wraps(run)
     def watched(outputs: tuple[Tensor, ...], *args: Any, **kwargs: Any) -> Any:
@@ -43,4 +43,4 @@ def watch_engine() -> None:
             running.share.explore_late(outputs, lambda leaf: isinstance(leaf, Parameter))
         return run(outputs, *args, **kwargs)
 
-    torch.autograd._engine_run_backward = watched  # type: ignore[attr-defined,assignment]
+    torch.autograd._engine_run_backward = watched  # type: ignore[assignment]

@@ -85,12 +85,21 @@ def _reduce_array(array: Any) -> Any:
     return _same, (packed if packed.flags.forc else array.copy(order="C"),)
 
 
-def _load_script_module(data: bytes) -> object:
-    return sys.modules["torch.jit._serialization"].load(io.BytesIO(data))
+def _load_script_module(data: bytes, origins: dict[str, Any]) -> object:
+    module = sys.modules["torch.jit._serialization"].load(io.BytesIO(data))
+    for name, parameter in module.named_parameters():
+        if name in origins:
+            origins[name].adopt(parameter)
+    return module
 
 
 def _reduce_script_module(module: Any) -> Any:
-    return _load_script_module, (module.save_to_buffer(),)
+    """Its parameters travel inside torch's archive, so they are recorded here for their gradients to come back."""
+    origins = {}
+    if torch.is_grad_enabled() and (context := _native.current_context()):
+        trained = ((name, parameter) for name, parameter in module.named_parameters() if parameter.requires_grad)
+        origins = {name: context.state.record_alone(context, parameter) for name, parameter in trained}
+    return _load_script_module, (module.save_to_buffer(), origins)
 
 
 # torch has imported numpy, if it is installed.
