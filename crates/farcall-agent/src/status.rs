@@ -130,13 +130,12 @@ impl Agent {
     }
 }
 
+/// A worker, and its status or the reason that it gave none.
+pub type Answer = (Card, Result<Status, String>);
+
 /// Asks each worker that `store` lists for its status, allowing each `limit`. Gives, by rank, its card
 /// and its answer or the reason that there is none.
-pub fn survey(
-    store: Arc<dyn Store>,
-    settings: &Settings,
-    limit: Duration,
-) -> Result<Vec<(Card, Result<Status, String>)>, Error> {
+pub fn survey(store: Arc<dyn Store>, settings: &Settings, limit: Duration) -> Result<Vec<Answer>, Error> {
     let directory = Directory { store, secret: settings.secret.clone() };
     let cards = listed(&directory).map_err(|error| Error::Start(format!("cannot read the store: {error}")))?;
     let (host, transports) = (shm::host_id(), settings.transports()?);

@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 
 use crate::errors::exception;
 use crate::interpreter::{attach, interrupt_with, is_main_thread};
-use crate::values::{bytes_tensor, device_name};
+use crate::values::bytes_tensor;
 
 /// Stands for every device type but the CPU.
 const ACCELERATOR: &str = "*";
@@ -74,7 +74,7 @@ impl Channel for PyChannel {
             }
             Block::Foreign(block) => *block.downcast().map_err(|_| io::Error::other("the block is no torch tensor"))?,
         };
-        let chunks = attach(|py| self.send.call1(py, (block, device_name(&route.target)))).map_err(&failed)?;
+        let chunks = attach(|py| self.send.call1(py, (block, route.target.to_string()))).map_err(&failed)?;
         Ok(Shipment {
             first: Part::default(),
             rest: Some(Box::new(
@@ -96,7 +96,7 @@ impl Channel for PyChannel {
         attach(|py| {
             let chunks = Bound::new(py, Inbound(Mutex::new(Some(Lent(rest))), Mutex::new(None)))?;
             let block =
-                self.receive.call1(py, (&chunks, route.size, device_name(&route.source), device_name(&route.target)));
+                self.receive.call1(py, (&chunks, route.size, route.source.to_string(), route.target.to_string()));
             let inbound = chunks.get();
             py.detach(|| inbound.0.lock().take());
             Ok((block, inbound.1.lock().take()))

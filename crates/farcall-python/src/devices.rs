@@ -17,7 +17,7 @@ type Declaration = (String, Vec<String>, BTreeMap<String, Vec<(String, String)>>
 type Link = (Option<String>, Vec<String>, Vec<(String, String, Option<String>)>);
 
 fn declaration(card: &Card) -> Declaration {
-    let names = |pairs: &[(Device, Device)]| pairs.iter().map(|(a, b)| (device_name(a), device_name(b))).collect();
+    let names = |pairs: &[(Device, Device)]| pairs.iter().map(|(a, b)| (a.to_string(), b.to_string())).collect();
     let maps = card.device_maps.iter().map(|(callee, pairs)| (callee.clone(), names(pairs)));
     (card.name.clone(), card.devices.iter().map(device_name).collect(), maps.collect())
 }
@@ -41,6 +41,6 @@ pub fn link_to(py: Python<'_>, agent: &PyAgent, name: &str) -> PyResult<Link> {
     let card = py.detach(|| agent.find(Target::Name(name))).or_raise(py)?;
     let status = agent.link_status(card.id);
     let routes = agent.routes(&card).into_iter();
-    let routes = routes.map(|(source, target, channel)| (device_name(&source), device_name(&target), channel));
+    let routes = routes.map(|(source, target, channel)| (source.to_string(), target.to_string(), channel));
     Ok((status.transport, status.channels, routes.collect()))
 }

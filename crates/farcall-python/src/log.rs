@@ -19,8 +19,11 @@ use crate::interpreter::attach;
 /// Past this many records that Python has not taken, the newest are dropped.
 const MOST_QUEUED: usize = 1024;
 
-/// The records with Python's levels, and the fork generation of the thread that is draining them.
-static QUEUE: Mutex<(VecDeque<(u8, String)>, Option<u32>)> = Mutex::new((VecDeque::new(), None));
+/// One of Python's levels, and the text.
+type Line = (u8, String);
+
+/// The records, and the fork generation of the thread that is draining them.
+static QUEUE: Mutex<(VecDeque<Line>, Option<u32>)> = Mutex::new((VecDeque::new(), None));
 
 struct ToPython;
 

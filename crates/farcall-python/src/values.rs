@@ -35,7 +35,7 @@ use crate::reference::Reference;
 pub use dlpack::bytes_tensor;
 use memory::Memory;
 use tensors::Captured;
-pub use tensors::{device_name, parse_device};
+pub use tensors::parse_device;
 
 /// `NEXT_BUFFER`, or `NONE` in a message with no table; then `MEMOIZE` and `POP`.
 const PRELUDES: [&[u8]; 2] = [b"\x97\x940", b"N\x940"];

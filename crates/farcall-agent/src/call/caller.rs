@@ -45,6 +45,9 @@ pub struct Reply {
     pub message: Incoming,
 }
 
+/// A call, the ticket of a message that is still read in place, and the reference that it creates.
+type Sent<'a> = (Arc<Call>, Option<Ticket<'a>>, Option<Ref>);
+
 type Hook = Box<dyn FnOnce() + Send>;
 
 /// A call that has been sent.
@@ -204,7 +207,7 @@ impl Agent {
         peer: &'a Arc<Peer>,
         invocation: Invocation<'a>,
         attend: Option<&mut dyn FnMut()>,
-    ) -> Result<(Arc<Call>, Option<Ticket<'a>>, Option<Ref>), Error> {
+    ) -> Result<Sent<'a>, Error> {
         let Invocation { op, function, message, timeout, .. } = invocation;
         let blocking = attend.is_some();
         let call = Arc::new(Call {

@@ -16,6 +16,9 @@ use crate::{Agent, Call, Error, Value};
 /// Gathers that one member may be ahead of this worker.
 const MOST_AHEAD: usize = 4096;
 
+/// Each other member's value.
+type Gathered = Vec<(Arc<Card>, Value)>;
+
 /// By the gather's key and the member.
 pub(super) type Mail = BTreeMap<(String, WorkerId), Mailbox>;
 
@@ -50,7 +53,7 @@ impl Agent {
         names: Option<&[String]>,
         deadline: Option<Instant>,
         mut deposit: impl FnMut(&str, WorkerId) -> Result<Arc<Call>, Error>,
-    ) -> Result<Vec<(Arc<Card>, Value)>, Error> {
+    ) -> Result<Gathered, Error> {
         let key = self.gather_key(names)?;
         let mut asked: BTreeMap<WorkerId, (Arc<Card>, Arc<Call>)> = BTreeMap::new();
         let newcomers = |asked: &BTreeMap<_, _>| -> Vec<Arc<Card>> {
@@ -103,7 +106,7 @@ impl Agent {
         &self,
         key: &str,
         asked: &BTreeMap<WorkerId, (Arc<Card>, Arc<Call>)>,
-    ) -> Option<Result<Vec<(Arc<Card>, Value)>, Error>> {
+    ) -> Option<Result<Gathered, Error>> {
         let mut pending = false;
         for (_, call) in asked.values() {
             pending |= !call.is_done();

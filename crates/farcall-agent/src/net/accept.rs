@@ -24,10 +24,13 @@ const MOST_UNFINISHED: usize = 64;
 /// How long one may take.
 const LIMIT: Duration = Duration::from_secs(10);
 
+/// A handshake's stream, and whether the other end began it.
+type Opening = (Arc<dyn Stream>, bool);
+
 #[derive(Default)]
 pub(crate) struct Handshakes {
-    /// Oldest first, and whether the other end began it.
-    unfinished: Mutex<BTreeMap<u64, (Arc<dyn Stream>, bool)>>,
+    /// Oldest first.
+    unfinished: Mutex<BTreeMap<u64, Opening>>,
     serial: AtomicU64,
     refused_any: AtomicBool,
     pub(super) dials: Mutex<Dials>,

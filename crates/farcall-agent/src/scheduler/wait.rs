@@ -22,12 +22,14 @@ const DOZE: Duration = Duration::from_millis(5);
 /// How often a sleeping thread asks its host about Ctrl-C.
 const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
 
+/// A sleeping thread, with the poller if it dozes on that.
+type Sleeper = (Thread, Option<Arc<Poller>>);
+
 /// Tells waiting threads that their condition may have changed.
 #[derive(Default)]
 pub struct Notify {
     epoch: AtomicU32,
-    /// With the poller, for a thread that dozes on it.
-    sleepers: Mutex<SmallVec<[(Thread, Option<Arc<Poller>>); 1]>>,
+    sleepers: Mutex<SmallVec<[Sleeper; 1]>>,
 }
 
 impl Notify {

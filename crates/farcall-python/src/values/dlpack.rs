@@ -116,8 +116,8 @@ pub fn read(tensor: &Bound<'_, PyAny>) -> Option<(DataType, View)> {
 unsafe fn copy(tensor: &Tensor) -> Option<(DataType, View)> {
     let dims = |numbers: *const u64| match tensor.dimensions {
         0 => Some(Dims::new()),
-        // SAFETY: DLPack gives one number for each dimension, and torch's are never negative.
         count => {
+            // SAFETY: DLPack gives one number for each dimension, and torch's are never negative.
             (!numbers.is_null()).then(|| Dims::from_slice(unsafe { slice::from_raw_parts(numbers, count as usize) }))
         }
     };

@@ -30,10 +30,6 @@ pub fn parse_device(name: &str) -> PyResult<Device> {
     Ok(if kind == "cpu" { Device::CPU } else { Device { kind: kind.into(), index } })
 }
 
-pub fn device_name(device: &Device) -> String {
-    device.to_string()
-}
-
 impl Captured {
     /// `None` unless the tensor is nothing but strided memory of a plain dtype.
     pub fn of(tensor: &Bound<'_, PyAny>, requires_grad: bool) -> PyResult<Option<Self>> {
@@ -110,8 +106,8 @@ pub fn rebuild(py: Python<'_>, descriptors: &[Descriptor], blocks: Vec<Arrival>)
         }
         let (block, alone) = (&mut blocks[*block as usize], views[*block as usize] == 1);
         let tensor = match block.take() {
-            // SAFETY: the descriptor has been validated.
             Some(Arrival::Host(memory)) if alone => {
+                // SAFETY: the descriptor has been validated.
                 unsafe { dlpack::make(py, memory, *offset, *dtype, shape, strides) }?
             }
             // Views of one block share one storage, as they did on the sender.
