@@ -9,7 +9,6 @@ use pyo3::prelude::*;
 
 use crate::agent::PyAgent;
 use crate::errors::OrRaise;
-use crate::values::device_name;
 
 /// A worker's name, devices and device maps.
 type Declaration = (String, Vec<String>, BTreeMap<String, Vec<(String, String)>>);
