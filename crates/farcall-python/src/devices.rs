@@ -18,7 +18,7 @@ type Link = (Option<String>, Vec<String>, Vec<(String, String, Option<String>)>)
 fn declaration(card: &Card) -> Declaration {
     let names = |pairs: &[(Device, Device)]| pairs.iter().map(|(a, b)| (a.to_string(), b.to_string())).collect();
     let maps = card.device_maps.iter().map(|(callee, pairs)| (callee.clone(), names(pairs)));
-    (card.name.clone(), card.devices.iter().map(device_name).collect(), maps.collect())
+    (card.name.clone(), card.devices.iter().map(ToString::to_string).collect(), maps.collect())
 }
 
 /// What each member says of its devices, by rank. In a group of fixed size those that are gone count too,
