@@ -19,6 +19,8 @@ PEER_TIMEOUT = 4
 SHORT, LASTING = (0.1, 1.0), (PEER_TIMEOUT + 1.5, PEER_TIMEOUT + 3)
 # This worker is never killed and never has to rejoin, so whatever leaks piles up in it.
 ELDER = 2
+# How much the elder's medians may grow. Under a steady load with a level heap, resident memory swung by 20 MiB.
+GROWTH = {"resident MiB": 32, "heap MiB": 4, "descriptors": 8, "threads": 8}
 
 
 class Soak:
@@ -117,7 +119,7 @@ class Soak:
         self.rejoin([2 * host, 2 * host + 1])
 
     def run(self, seconds):
-        """Gives the elder's memory, descriptors and threads after each fault."""
+        """Gives the elder's resident memory, heap, descriptors and threads after each fault."""
         began, elder, samples = time.monotonic(), self.workers[ELDER], []
         faults = [self.kill, self.kill, self.short_stop, self.short_cut, self.lasting_stop, self.lasting_cut]
         while time.monotonic() < began + seconds:
@@ -127,7 +129,8 @@ class Soak:
             self.counts[fault.__name__] += 1
             self.check_progress()
             time.sleep(self.random.uniform(0.5, 2))  # a spell of calm
-            samples.append((elder.rss() / MIB, elder.process.num_fds(), elder.process.num_threads()))
+            memory = [round(size / MIB, 1) for size in (elder.rss(), elder.do(load.heap_in_use))]
+            samples.append((*memory, elder.process.num_fds(), elder.process.num_threads()))
         return samples
 
 
@@ -162,10 +165,11 @@ def run_and_check(cluster, tmp_path):
         for part in (samples[quarter : 2 * quarter] or samples, samples[-quarter:])
     )
     print(f"{runs.total()} calls ran; {dict(soak.counts)}")
-    print(f"MiB, descriptors and threads of w{ELDER}: {early} in the second quarter, {late} in the last")
+    print(f"w{ELDER}'s {', '.join(GROWTH)}: {early} in the second quarter, {late} in the last")
 
     assert not soak.faults
     assert [call for call, times in runs.items() if times > 1] == []
-    assert late[0] < early[0] + 16 and late[1] <= early[1] + 8 and late[2] <= early[2] + 8
+    for (meter, allowed), before, after in zip(GROWTH.items(), early, late, strict=True):
+        assert after - before <= allowed, f"{meter} grew from {before} to {after}"
     until(lambda: not any(soak.everyone(load.values_owned)), "every value to be freed")
     shut_down(*soak.workers)

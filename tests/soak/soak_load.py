@@ -1,6 +1,7 @@
 """What each worker of the soak does all the while: calls, references and backward passes, each of them checked."""
 
 import collections
+import ctypes
 import itertools
 import os
 import random
@@ -14,7 +15,7 @@ import torch
 
 from farcall import autograd, rpc
 
-__all__ = ["SIZE", "begin", "end", "join", "leave", "reaches_all", "report", "set_calm", "values_owned"]
+__all__ = ["SIZE", "begin", "end", "heap_in_use", "join", "leave", "reaches_all", "report", "set_calm", "values_owned"]
 
 SIZE = 6
 THREADS = 2
@@ -198,6 +199,18 @@ def report():
     counts.subtract(counted)
     del faults[: len(found)]
     return list(rounds), counted, found
+
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = [("words", ctypes.c_size_t * 10)]
+
+
+def heap_in_use():
+    """Bytes that malloc has handed out. Unlike resident memory, this does not swing with what is kept for reuse."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    words = mallinfo().words
+    return words[4] + words[7]  # hblkhd and uordblks
 
 
 def values_owned():
