@@ -179,9 +179,9 @@ def _number(name: str, text: str) -> int:
         raise ValueError(f"{name} must be a whole number, not {text!r}") from None
 
 
-def _launcher_hosts(host: str, port: int) -> bool:
-    in_environment = (os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")) == (host, str(port))
-    return in_environment and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+def _launcher_hosts(port: int) -> bool:
+    """torchrun's store is on rank 0's host and on every address there, so the port alone tells."""
+    return os.environ.get("MASTER_PORT") == str(port) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def locate(
@@ -220,7 +220,7 @@ def locate(
         return Meeting.at(next(dist.rendezvous(bare.geturl(), rank, world_size or -1))[0]), rank, world_size
     if not 0 < port < 1 << 16:
         raise ValueError(f"the store's port must be from 1 to 65535, not {port}")
-    if rank != 0 or _launcher_hosts(host, port):
+    if rank != 0 or _launcher_hosts(port):
         return Meeting.over_tcp(host, port), rank, world_size
     loopback_only = _native.is_loopback_name(host) and not _names_another_interface(options)
     meeting = Meeting.at(_host_store(host, port, loopback_only))
