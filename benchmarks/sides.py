@@ -30,6 +30,7 @@ class Job:
     cores: int | None = None  # how many cores the whole group is confined to
     preload: Sequence[str] = ()  # modules to import once, rather than in each worker
     options: dict[str, Any] = field(default_factory=dict)  # for TensorPipeRpcBackendOptions
+    environment: dict[str, str] = field(default_factory=dict)  # set in each worker before it joins
 
 
 class Side:
@@ -83,6 +84,7 @@ def _run_group(job: Job) -> Any:
 def _work(rank: int, job: Job, outbox: Connection) -> None:
     from torch.distributed import rpc
 
+    os.environ.update(job.environment)
     if job.cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job.cores])
     options = rpc.TensorPipeRpcBackendOptions(**job.options)
