@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,8 @@ def clean_environment():
             patch.delenv(name, raising=False)
         # All the builds share it, so the dependencies are compiled once.
         patch.setenv("CARGO_TARGET_DIR", os.environ.get("CARGO_TARGET_DIR", str(CHECKOUT / "target" / "packages")))
+        # By default an sdist dates its files long ago, and cargo would take an earlier build for theirs.
+        patch.setenv("SOURCE_DATE_EPOCH", str(int(time.time())))
         yield
 
 
