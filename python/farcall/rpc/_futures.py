@@ -142,6 +142,10 @@ class Future(StockFuture[T]):
         _call_logging(callback, self)
 
     def set_result(self, result: T) -> None:
+        if self._error is not None and not _is_stock_done(self):
+            # In older versions, torch's `set_exception` ends by calling this.
+            _set_stock_result(self, result)
+            return
         promise = self._check_unset()
         self._succeed(result)
         promise.complete(True)
