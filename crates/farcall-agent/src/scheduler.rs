@@ -12,6 +12,7 @@
 //! [`Agent::cover`] restores 2 and 4 after every change of state.
 
 mod queue;
+mod spin;
 mod threads;
 mod wait;
 
@@ -44,8 +45,7 @@ pub(crate) struct Scheduler {
     pub poller: Arc<Poller>,
     /// Changes when the spinner should look at the state.
     posted: AtomicU64,
-    /// Nanoseconds since the agent began until which nobody spins.
-    crowded_until: AtomicU64,
+    habit: spin::Habit,
     garbage: Mutex<Vec<Value>>,
 }
 
@@ -116,7 +116,7 @@ impl Scheduler {
             state: Mutex::new(State { places: [threads, SERVICE_PLACES], ..State::default() }),
             poller: Arc::new(Poller::new()?),
             posted: AtomicU64::new(0),
-            crowded_until: AtomicU64::new(0),
+            habit: spin::Habit::default(),
             garbage: Mutex::default(),
         })
     }
@@ -152,7 +152,7 @@ impl Agent {
     /// Runs `task` on one of the agent's threads, within [`Host::enter`](crate::Host::enter). It may
     /// block. Once the agent has stopped, it runs at once on this thread.
     pub fn spawn(&self, task: impl FnOnce() + Send + 'static) {
-        self.submit(None, Job::Task(Box::new(task)));
+        self.submit(Some(Lane::Tasks), Job::Task(Box::new(task)));
     }
 
     pub(crate) fn submit(&self, lane: Option<Lane>, job: Job) {

@@ -87,6 +87,8 @@ def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = Fals
             raise RuntimeError(
                 f"root {index} is not a scalar, all roots need to be scalar: its shape is {list(root.shape)}"
             )
+        if not root.is_floating_point():
+            raise RuntimeError(f"root {index} is not a real number: its dtype is {root.dtype}")
         if root.grad_fn is None:
             raise RuntimeError(f"root {index} does not have a valid gradient function, since it is a leaf")
     found.backward(list(roots), bool(retain_graph))

@@ -1,6 +1,8 @@
 """What the forward pass adds to torch's graph: a node where a tensor leaves a worker, and one where it arrives."""
 
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from farcall import _current, _native
 if TYPE_CHECKING:
     from farcall.autograd._pass import Share
 
-__all__ = ["ContextState", "Origin", "Receive", "Recorder", "Stamp", "running", "token"]
+__all__ = ["ContextState", "Origin", "Receive", "Recorder", "Stamp", "recording", "running", "token"]
 
 # A message's Lamport time, and its sender's rank and incarnation.
 Stamp = tuple[int, int, int]
@@ -25,7 +27,10 @@ class _Running(threading.local):
 # The pass whose engine runs on this thread.
 running = _Running()
 
-with torch.inference_mode(False):
+# Enables gradients whatever the thread's mode, as `torch.inference_mode(False)` does at three times the cost.
+recording: Callable[[], Any] = partial(torch._C._InferenceMode, False)
+
+with recording():
     # Makes the output of a `Receive` need a gradient. None ever reaches it.
     _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
@@ -67,6 +72,10 @@ class Origin(NamedTuple):
         self._arrive()
         return Receive.apply(_ANCHOR, self, [data])  # type: ignore[no-any-return]
 
+    def recipe(self, data: Tensor) -> Any:
+        """The cheapest pickle of `attach(data)`: each class or function in one costs both ends an import."""
+        return _attach, (data, *self)
+
     def adopt(self, parameter: Tensor) -> None:
         if state := self._arrive():
             state.parameters[parameter] = self
@@ -77,6 +86,11 @@ class Origin(NamedTuple):
             state.received.add(self.message)
             return state
         return None
+
+
+def _attach(data: Tensor, *origin: Any) -> Tensor:
+    with recording():
+        return Origin(*origin).attach(data)
 
 
 class Send(Function):
@@ -125,6 +139,6 @@ class Recorder:
 
     def __call__(self, tensor: Tensor) -> Origin:
         slot = len(self._tokens)
-        with torch.inference_mode(False):
+        with recording():
             self._tokens.append(Send.apply(tensor, (self._message, slot)))
         return Origin(self._context_id, self._message, slot, self._in_reply)

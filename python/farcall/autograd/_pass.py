@@ -20,7 +20,7 @@ from torch.autograd import Function
 from torch.autograd.graph import Node
 
 from farcall import _native
-from farcall.autograd._graph import ContextState, Origin, Receive, Stamp, running, token
+from farcall.autograd._graph import ContextState, Origin, Receive, Stamp, recording, running, token
 from farcall.autograd._leaves import lent
 from farcall.autograd._reentry import watch_checkpoint, watch_engine
 from farcall.autograd._replicas import arm, replicas_of
@@ -31,6 +31,7 @@ Edge = tuple[Stamp, int]
 
 _Leaf: Any = torch._C._functions.AccumulateGrad
 _ReceiveNode: Any = Receive._backward_cls
+_ENGINE: Any = torch.autograd.Variable._execution_engine
 _hooking = threading.Lock()
 
 _UNDISCOVERED = (
@@ -128,7 +129,7 @@ class Share:
     def run(self, gates: list[Stamp], retain_graph: bool) -> None:
         watch_engine()
         last: list[Tensor] = []
-        with torch.inference_mode(False):
+        with recording():
             for message in reversed(gates):
                 last = [_Gate.apply(message, *last, *self._tokens[message])]
                 last[0].grad_fn._set_sequence_nr(0)  # type: ignore[union-attr]
@@ -144,8 +145,7 @@ class Share:
             running.share = self
             _native.set_current_context(self._context)
             try:
-                with torch.autograd.set_multithreading_enabled(False):
-                    torch.autograd.backward(self._roots + last, retain_graph=retain_graph)
+                _run_engine(self._roots, last, retain_graph)
             finally:
                 running.share = outer[0]
                 _native.set_current_context(outer[1])
@@ -197,6 +197,17 @@ class Share:
                 else:
                     self._state.gradients[leaf] = gradient + total if total.is_sparse else total + gradient
         return True
+
+
+def _run_engine(roots: list[Tensor], gates: list[Tensor], retain_graph: bool) -> None:
+    """`torch.autograd.backward` on this thread alone, less the checks that were made when the pass began."""
+    seeds = [torch.ones_like(root) for root in roots] + [token() for _ in gates]
+    threaded = torch._C._is_multithreading_enabled()
+    torch._C._set_multithreading_enabled(False)
+    try:
+        _ENGINE.run_backward((*roots, *gates), tuple(seeds), retain_graph, False, (), True, True)
+    finally:
+        torch._C._set_multithreading_enabled(threaded)
 
 
 def _reading_grad(leaves: set[Tensor]) -> set[Tensor]:

@@ -29,12 +29,16 @@ class Origin(Protocol):
 
     def attach(self, data: Tensor) -> Tensor: ...
 
+    def recipe(self, data: Tensor) -> Any: ...
+
     def adopt(self, parameter: Tensor) -> None: ...
 
 
 def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None) -> Any:
     """`record` is given if the tensor's gradient must come back."""
     kind = type(tensor)
+    if record is not None and kind is Tensor and not tensor.__dict__ and not tensor.is_nested:
+        return record(tensor).recipe(tensor.detach())
     if is_lazy(tensor):
         return NotImplemented
     reduces_itself = (

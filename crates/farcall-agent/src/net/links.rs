@@ -39,6 +39,8 @@ pub(crate) struct Link {
 pub(crate) struct Links {
     by_token: RwLock<FxHashMap<u64, Arc<Link>>>,
     in_memory: RwLock<Arc<[Arc<Link>]>>,
+    /// The one link that is not in memory, if there is just one. Reading it blindly saves asking epoll first.
+    lone_socket: RwLock<Option<Arc<Link>>>,
     sockets: AtomicUsize,
     tokens: AtomicU64,
     polls: AtomicU64,
@@ -84,6 +86,8 @@ impl Links {
         change(&mut links);
         let in_memory: Arc<[_]> = links.values().filter(|link| link.stream.in_memory()).cloned().collect();
         self.sockets.store(links.len() - in_memory.len(), Relaxed);
+        let lone = links.values().find(|link| !link.stream.in_memory()).filter(|_| links.len() == in_memory.len() + 1);
+        *self.lone_socket.write() = lone.cloned();
         *self.in_memory.write() = in_memory;
     }
 }
@@ -148,7 +152,11 @@ impl Agent {
         let mut moved = if links.any_backlog.load(Relaxed) { self.write_backlogs() } else { 0 };
         let polls = links.polls.load(Relaxed);
         links.polls.store(polls + 1, Relaxed);
-        if signalled || links.has_sockets() || polls.is_multiple_of(KERNEL_POLLS) {
+        let ask_kernel = signalled || polls.is_multiple_of(KERNEL_POLLS);
+        let lone = if ask_kernel || !links.has_sockets() { None } else { links.lone_socket.read().clone() };
+        if let Some(link) = lone {
+            moved += self.read_link(&link);
+        } else if ask_kernel || links.has_sockets() {
             self.scheduler.poller.ready(|token, writable| {
                 let Some(link) = links.by_token.read().get(&token).cloned() else { return };
                 if writable {

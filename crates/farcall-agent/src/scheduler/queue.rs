@@ -19,7 +19,9 @@ pub(crate) enum Lane {
     Caller(WorkerId, u32),
     /// The requests that had to wait for one value.
     Value(RefId),
-    /// Membership callbacks.
+    /// The host's own tasks. Their lane opens as each enters the host, so only one waits for Python's lock.
+    Tasks,
+    /// Membership callbacks, which run one at a time.
     Events,
 }
 

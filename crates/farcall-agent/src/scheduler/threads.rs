@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 use farcall_link::Wakening;
 use parking_lot::MutexGuard;
 
-use super::wait::Spin;
+use super::spin::{QUIET, Spin};
 use super::{Class, Job, Lane, PATIENCE, Scheduler, State};
 use crate::Agent;
 
-/// How often the standby looks. It bounds the delay of whatever nobody else notices.
-const TICK: Duration = Duration::from_micros(150);
+/// How often the standby looks. It bounds the delay of whatever nobody else notices, and each look
+/// takes about 8 µs from a busy core.
+const TICK: Duration = Duration::from_micros(300);
 /// A spare thread ends after sleeping this long.
 const RETIREMENT: Duration = Duration::from_secs(60);
 /// Jobs run in one stay in the host. Python's lock can take 5 ms to get back from a busy thread.
@@ -81,8 +82,9 @@ impl State {
     fn finish(&mut self, thread: u64, class: Class, began: Instant) {
         self.taken[class as usize] -= 1;
         self.running.remove(&thread);
-        self.newest.take_if(|(newest, _)| *newest == thread);
-        self.slow = began.elapsed() >= 2 * PATIENCE;
+        // Time spent waiting inside farcall does not count, since others could start meanwhile.
+        let since = self.newest.take_if(|(newest, _)| *newest == thread).map_or(began, |(_, resumed)| resumed);
+        self.slow = since.elapsed() >= 2 * PATIENCE;
     }
 }
 
@@ -152,11 +154,12 @@ impl Agent {
         last
     }
 
-    fn run(&self, job: Job, lane: Option<Lane>) {
+    fn run(&self, job: Job, mut lane: Option<Lane>) {
         // A request that is dropped by a panic answers its caller and opens its lane.
         let outcome = match job {
             Job::Request(request) => catch_unwind(AssertUnwindSafe(|| self.begin(request, lane))),
             Job::Task(task) => {
+                lane.take_if(|lane| *lane == Lane::Tasks).into_iter().for_each(|lane| self.open_lane(lane));
                 let outcome = catch_unwind(AssertUnwindSafe(task));
                 lane.into_iter().for_each(|lane| self.open_lane(lane));
                 outcome
@@ -177,7 +180,7 @@ impl Agent {
                 break Next::StandBy;
             }
             // A waiter reads everything anyway, and a third spinning thread takes a core from somebody.
-            if spin && state.waiters > 0 && began.elapsed() >= Spin::LIMIT {
+            if spin && state.waiters > 0 && began.elapsed() >= QUIET {
                 break Next::StandBy;
             }
             let verdict = MutexGuard::unlocked(state, || {
@@ -232,7 +235,10 @@ impl Agent {
         let wakening = MutexGuard::unlocked(state, || self.scheduler.poller.sleep(RETIREMENT));
         state.sleepers -= 1;
         match wakening {
-            Wakening::Rang => (state.bell_armed, state.rearm) = (false, true),
+            Wakening::Rang => {
+                (state.bell_armed, state.rearm) = (false, true);
+                self.note_wakening();
+            }
             Wakening::Summoned => state.summoned = false,
             Wakening::Nothing => return if state.sleepers > 1 { Next::Retire } else { Next::Sleep },
         }

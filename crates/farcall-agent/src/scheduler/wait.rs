@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::Class;
+use super::spin::Spin;
 use super::threads::{PLACE, Place};
 use crate::{Agent, Error};
 
@@ -52,54 +53,6 @@ impl Notify {
             poller.map_or_else(|| thread::park_timeout(limit), |poller| poller.doze(limit));
             self.sleepers.lock().retain(|(thread, _)| thread.id() != id);
         }
-    }
-}
-
-/// Paces a polling loop, and ends it once nothing has moved for a while.
-pub(crate) struct Spin<'a> {
-    agent: &'a Agent,
-    quiet_since: Option<Instant>,
-    polls: u32,
-}
-
-impl<'a> Spin<'a> {
-    /// Sleeping at once costs a call about 85 µs, and waking a sleeping peer can take as long as this.
-    pub const LIMIT: Duration = Duration::from_micros(200);
-    /// A yield this long went to a thread that computes. Sleepers preempt such a thread and
-    /// yielders do not, so spinning stops for a while.
-    const LOST_SLICE: Duration = Duration::from_millis(1);
-    /// A yield takes as long as a dozen polls of memory, and a message that comes meanwhile waits for it.
-    const POLLS_PER_YIELD: u32 = 16;
-    const RESPITE: Duration = Duration::from_millis(20);
-
-    pub fn new(agent: &'a Agent) -> Self {
-        Self { agent, quiet_since: None, polls: 0 }
-    }
-
-    /// Yields, so that a peer on the same core can run, and says whether to poll again.
-    pub fn go_on(&mut self, moved: bool) -> bool {
-        if moved {
-            self.quiet_since = None;
-            return true;
-        }
-        self.polls += 1;
-        if !self.polls.is_multiple_of(Self::POLLS_PER_YIELD) && !self.agent.links.has_sockets() {
-            std::hint::spin_loop();
-            return true;
-        }
-        let (now, crowded_until) = (Instant::now(), &self.agent.scheduler.crowded_until);
-        let age = now - self.agent.began;
-        if now - *self.quiet_since.get_or_insert(now) >= Self::LIMIT
-            || (age.as_nanos() as u64) < crowded_until.load(Relaxed)
-        {
-            return false;
-        }
-        thread::yield_now();
-        let away = now.elapsed();
-        if away >= Self::LOST_SLICE {
-            crowded_until.store((age + away + Self::RESPITE).as_nanos() as u64, Relaxed);
-        }
-        true
     }
 }
 
@@ -270,6 +223,7 @@ impl Waiter<'_> {
         });
         if first {
             notify.sleep(seen, Some(&self.agent.scheduler.poller), limit);
+            self.agent.note_wakening();
             self.agent.update(|state| (state.dozer, state.waiters) = (false, state.waiters + 1));
         }
         first
@@ -284,6 +238,7 @@ impl Drop for Waiter<'_> {
             if let Some(place) = self.given_up {
                 state.taken[place.class as usize] += 1;
                 state.parked -= 1;
+                state.newest.get_or_insert((place.thread, Instant::now()));
                 state.user_progress += u64::from(place.class == Class::User);
                 PLACE.set(self.given_up);
             }

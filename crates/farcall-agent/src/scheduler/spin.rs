@@ -1,0 +1,86 @@
+//! How long a thread polls before it sleeps.
+//!
+//! Waking a sleeper costs 50 to 150 µs, so polling pays while the next message is near. It pays less
+//! when the core is wanted: the poller yields, and stops for a while if a yield costs it a time slice.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread;
+use std::time::Duration;
+
+use crate::Agent;
+
+/// How long the links must be quiet before a poller sleeps.
+pub(super) const QUIET: Duration = Duration::from_micros(200);
+/// The same, after a sleep that this would have saved. The steps of a small backward pass are that far
+/// apart, and it takes a third less time.
+const QUIET_IF_NEAR: Duration = Duration::from_micros(800);
+/// A yield takes as long as a dozen polls of memory, and a message that comes meanwhile waits for it.
+const POLLS_PER_YIELD: u32 = 16;
+/// A yield this long went to a thread that computes. Sleepers preempt such a thread, and yielders do not.
+const LOST_SLICE: Duration = Duration::from_millis(1);
+const RESPITE: Duration = Duration::from_millis(20);
+
+/// What an agent has learned about polling. Times are nanoseconds since it began.
+#[derive(Default)]
+pub(super) struct Habit {
+    crowded_until: AtomicU64,
+    /// When the quiet began that last sent a poller to sleep, or zero.
+    slept_on: AtomicU64,
+    near: AtomicBool,
+}
+
+impl Agent {
+    fn age(&self) -> u64 {
+        self.began.elapsed().as_nanos() as u64
+    }
+
+    /// Notes that the links have woken a thread.
+    pub(super) fn note_wakening(&self) {
+        let habit = &self.scheduler.habit;
+        if let since @ 1.. = habit.slept_on.swap(0, Relaxed) {
+            habit.near.store(Duration::from_nanos(self.age() - since) < QUIET_IF_NEAR, Relaxed);
+        }
+    }
+}
+
+/// Paces one polling loop.
+pub(super) struct Spin<'a> {
+    agent: &'a Agent,
+    quiet_since: Option<u64>,
+    polls: u32,
+}
+
+impl<'a> Spin<'a> {
+    pub fn new(agent: &'a Agent) -> Self {
+        Self { agent, quiet_since: None, polls: 0 }
+    }
+
+    /// Yields now and then, so that a peer on the same core can run, and says whether to poll again.
+    pub fn go_on(&mut self, moved: bool) -> bool {
+        if moved {
+            self.quiet_since = None;
+            return true;
+        }
+        self.polls += 1;
+        if !self.polls.is_multiple_of(POLLS_PER_YIELD) && !self.agent.links.has_sockets() {
+            std::hint::spin_loop();
+            return true;
+        }
+        let (now, habit) = (self.agent.age(), &self.agent.scheduler.habit);
+        let since = *self.quiet_since.get_or_insert(now);
+        if Duration::from_nanos(now - since) >= if habit.near.load(Relaxed) { QUIET_IF_NEAR } else { QUIET } {
+            habit.slept_on.store(since, Relaxed);
+            return false;
+        }
+        if now < habit.crowded_until.load(Relaxed) {
+            return false;
+        }
+        thread::yield_now();
+        let back = self.agent.age();
+        if Duration::from_nanos(back - now) >= LOST_SLICE {
+            habit.crowded_until.store(back + RESPITE.as_nanos() as u64, Relaxed);
+        }
+        true
+    }
+}
