@@ -116,6 +116,7 @@ class RemoteModule(nn.Module):
         return self.module_rref
 
     def train(self, mode: bool = True) -> Self:
+        """Set the mode of the module on its owner, wait for that, and return this stand-in."""
         _call(self.module_rref, _train, mode)
         self.training = mode
         return self

@@ -142,6 +142,7 @@ class Future(StockFuture[T]):
         _call_logging(callback, self)
 
     def set_result(self, result: T) -> None:
+        """Complete the future with `result`. Completing it a second time raises RuntimeError."""
         if self._error is not None and not _is_stock_done(self):
             # In older versions, torch's `set_exception` ends by calling this.
             _set_stock_result(self, result)
@@ -151,6 +152,7 @@ class Future(StockFuture[T]):
         promise.complete(True)
 
     def set_exception(self, result: Any) -> None:
+        """Complete the future with the exception `result`, which each wait then raises."""
         if not isinstance(result, BaseException):
             raise TypeError(f"{result!r} is not an exception")
         promise = self._check_unset()
