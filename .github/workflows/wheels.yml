@@ -1,4 +1,5 @@
 # Builds the abi3 manylinux wheels and the sdist, tries the wheels, and keeps all as artifacts. It publishes nothing.
+# It has not been run.
 name: Wheels
 
 on:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from farcall import _current, rpc
+from farcall.rpc._options import UNSET_TIMEOUT
 from farcall.serialization._pickling import REDUCERS
 
 __all__ = ["RemoteModule"]
@@ -52,11 +53,11 @@ def _train(module: nn.Module, mode: bool) -> None:
 
 
 def _call(reference: rpc.PyRRef[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return reference._call(-1.0, function, *args, **kwargs)
+    return reference._call(UNSET_TIMEOUT, function, *args, **kwargs)
 
 
 def _start(reference: rpc.PyRRef[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return reference._start(-1.0, function, *args, **kwargs)
+    return reference._start(UNSET_TIMEOUT, function, *args, **kwargs)
 
 
 class RemoteModule(nn.Module):

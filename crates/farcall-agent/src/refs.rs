@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Instant;
 
 use farcall_proto::WorkerId;
@@ -34,6 +34,8 @@ pub(crate) struct Slot {
     state: Mutex<SlotState>,
     /// Requests that had to wait for the value and have not started. Later ones queue behind them.
     behind: AtomicUsize,
+    /// Whether the request that makes the value has arrived.
+    requested: AtomicBool,
 }
 
 enum SlotState {
@@ -93,10 +95,15 @@ impl Ref {
         }
     }
 
-    pub(crate) fn confirm(&self) -> Result<(), Error> {
+    pub(crate) fn confirm(&self, due: Option<Instant>) -> Result<(), Error> {
         let agent = self.agent();
         let confirmed = || (self.status() != Status::Unconfirmed).then_some(());
-        agent.wait(&agent.refs.changed, deadline(agent.timeout()), "the owner of a reference to confirm it", confirmed)
+        agent.wait(
+            &agent.refs.changed,
+            due.or_else(|| deadline(agent.timeout())),
+            "the owner of a reference to confirm it",
+            confirmed,
+        )
     }
 
     /// Says why the reference cannot be used, if it cannot.
@@ -156,12 +163,22 @@ impl Ref {
         slot.behind.fetch_add(1, SeqCst);
         request.responder().awaited = Some(self.clone());
         if let SlotState::Awaited(waiting) = &mut *state {
+            // The request that makes the value may be waiting for the very credit that this one holds.
+            if !slot.requested.load(SeqCst) {
+                request.responder().refund();
+            }
             waiting.push(request);
         } else {
             drop(state);
             self.agent().submit(Some(Lane::Value(self.key().id)), Job::Request(request));
         }
         None
+    }
+
+    /// Notes that the request that makes the value has arrived.
+    pub(crate) fn note_request(&self) {
+        self.0.slot.iter().for_each(|slot| slot.requested.store(true, SeqCst));
+        self.agent().with_refs(|refs| refs.created(self.key().id));
     }
 
     pub(crate) fn waiter_started(&self) {

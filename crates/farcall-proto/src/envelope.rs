@@ -11,6 +11,19 @@ use crate::roster::Snapshot;
 use crate::tensor::{Descriptor, Device};
 use crate::{WorkerId, shutdown};
 
+/// The name of the service that posts a value to a gather or a barrier.
+pub const GATHER: &str = "farcall.gather";
+
+/// What both languages must agree on in a MessagePack body.
+pub mod packed {
+    /// The extension that holds a tensor's index.
+    pub const TENSOR: i8 = 1;
+    /// The extension that holds a reference's index.
+    pub const REFERENCE: i8 = 2;
+    /// How deep values may nest.
+    pub const DEPTH: usize = 128;
+}
+
 /// Every kind of message.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Envelope {

@@ -7,6 +7,7 @@ use compact_str::CompactString;
 use farcall_agent::{Agent, Call, Change, Direction, Error, Event, Invocation, Ref, Target};
 use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
+use farcall_proto::envelope::GATHER;
 use farcall_proto::envelope::{Format, Op};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -15,8 +16,8 @@ use pyo3::{IntoPyObjectExt, intern};
 
 use crate::autograd::{self, PyContext};
 use crate::errors::OrRaise;
-use crate::host::{GATHER, clean_up, keep, kept, report};
-use crate::interpreter::{ExitGuard, attach, interrupt_with};
+use crate::host::{clean_up, keep, kept, report};
+use crate::interpreter::{ExitGuard, attach, interrupt_with, take_interruption};
 use crate::profiler::{Range, title};
 use crate::promise::{Promise, outcome};
 use crate::reference::Reference;
@@ -147,13 +148,9 @@ impl Plan<'_> {
         let (py, _guard) = (function.py(), ExitGuard::new());
         let _range = self.profile(if self.op.creates() { "remote" } else { "async" }, function);
         let (name, encoded) = self.encode(function, args, kwargs)?;
-        let invocation = self.invocation(py, name, &encoded)?;
-        if self.agent.is_quick(self.to, &invocation.message) {
-            send(invocation)
-        } else {
-            py.detach(|| send(invocation))
-        }
-        .or_raise(py)
+        let mut invocation = self.invocation(py, name, &encoded)?;
+        invocation.message.admitted = self.agent.is_quick(self.to, &invocation.message);
+        if invocation.message.admitted { send(invocation) } else { py.detach(|| send(invocation)) }.or_raise(py)
     }
 
     pub fn start(
@@ -340,7 +337,9 @@ impl PyAgent {
     }
 
     fn shutdown(&self, py: Python<'_>, graceful: bool, timeout: Seconds) -> PyResult<()> {
-        py.detach(|| self.0.shutdown(graceful, timeout.or_none())).or_raise(py)
+        let outcome = py.detach(|| self.0.shutdown(graceful, timeout.or_none()));
+        // Ctrl-C during the goodbyes only cuts them short.
+        take_interruption().map_or_else(|| outcome.or_raise(py), Err)
     }
 
     #[getter]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use compact_str::CompactString;
 use farcall_agent::{Direction, Graph, Host, Incoming, Outgoing, Pass, Ref, Request, Responder, Value};
 use farcall_proto::WorkerId;
-use farcall_proto::envelope::{Fault, FaultKind, Format, Op};
+use farcall_proto::envelope::{Fault, FaultKind, Format, GATHER, Op};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyLookupError, PyRuntimeError};
 use pyo3::prelude::*;
@@ -19,9 +19,6 @@ use crate::interpreter::{self, ExitGuard};
 use crate::profiler::{Range, title};
 use crate::values::function::find;
 use crate::values::{Encoder, Scope, decode};
-
-/// The name of the service that posts a value to a gather.
-pub const GATHER: &str = "farcall.gather";
 
 /// What a Python worker keeps as a reference's value: the function's result, or what it raised.
 pub type Kept = Result<Py<PyAny>, Failure>;

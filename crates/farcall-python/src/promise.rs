@@ -208,7 +208,11 @@ fn watch_until_done(
         let due = match take_due().map_or_else(|| py.detach(|| agent.wait(&watch.notify, deadline, "", take_due)), Ok) {
             Ok(due) => due,
             Err(Error::Stopped) if deadline.is_none_or(|deadline| Instant::now() < deadline) => {
-                py.detach(|| std::thread::sleep(ORPHAN_POLL));
+                py.detach(|| {
+                    // This may be a callback that the stopping thread runs before it has failed the other calls.
+                    agent.fail_calls(None, &Error::Stopped);
+                    std::thread::sleep(ORPHAN_POLL);
+                });
                 py.check_signals()?;
                 continue;
             }

@@ -1,5 +1,6 @@
 //! How values become bytes.
 
+use farcall_proto::envelope::packed::DEPTH;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
@@ -31,8 +32,6 @@ pub trait Codec: 'static {
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct MessagePack;
-
-const DEPTH: usize = 128;
 
 impl Codec for MessagePack {
     fn encode<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) -> Result<(), BoxError> {

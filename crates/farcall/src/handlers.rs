@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use farcall_agent::{Host, Incoming, Outgoing, Request, Responder, Value};
 use farcall_proto::WorkerId;
-use farcall_proto::envelope::{Fault, FaultKind, Format, Op};
+use farcall_proto::envelope::{Fault, FaultKind, Format, GATHER, Op};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde::de::IgnoredAny;
@@ -19,8 +19,6 @@ use crate::message::{Encoded, Received};
 use crate::rref::Kept;
 use crate::{BoxError, Member, Parameters, Worker};
 
-/// The service by which the workers of a barrier tell each other that they have come.
-pub(crate) const GATHER: &str = "farcall.gather";
 /// Names listed in the error for an unknown one.
 const MOST_LISTED: usize = 32;
 

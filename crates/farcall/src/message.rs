@@ -127,7 +127,7 @@ pub(crate) trait Attachment: Clone {
 }
 
 impl Attachment for Tensor {
-    const TAG: i8 = 1;
+    const TAG: i8 = farcall_proto::envelope::packed::TENSOR;
     const NAME: &str = "a tensor";
 
     fn list(attachments: &mut Attachments) -> &mut Vec<Self> {
@@ -136,7 +136,7 @@ impl Attachment for Tensor {
 }
 
 impl Attachment for Ref {
-    const TAG: i8 = 2;
+    const TAG: i8 = farcall_proto::envelope::packed::REFERENCE;
     const NAME: &str = "a reference";
 
     fn list(attachments: &mut Attachments) -> &mut Vec<Self> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farcall_agent::{Agent, Invocation, Outgoing};
+use farcall_proto::envelope::GATHER;
 use farcall_proto::envelope::{Format, Op};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -13,7 +14,6 @@ use serde::de::DeserializeOwned;
 use crate::arguments::List;
 use crate::codec::{Codec, MessagePack};
 use crate::error::convert;
-use crate::handlers::GATHER;
 use crate::message::Encoded;
 use crate::pending::{decode, receive};
 use crate::rref::Kept;

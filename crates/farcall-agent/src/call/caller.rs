@@ -221,7 +221,7 @@ impl Agent {
             notify: Notify::default(),
             state: Mutex::default(),
         });
-        if op.is_user() {
+        if op.is_user() && !message.admitted {
             self.await_room(peer, call.deadline(), || call.timed_out())?;
         }
         message.context.iter().for_each(|(context, _)| context.note_callee(peer.id));
@@ -300,7 +300,7 @@ impl Agent {
     }
 
     /// Fails the calls to `callee`, or all.
-    pub(crate) fn fail_calls(&self, callee: Option<WorkerId>, error: &Error) {
+    pub fn fail_calls(&self, callee: Option<WorkerId>, error: &Error) {
         let concerned = |call: &&Arc<Call>| callee.is_none_or(|callee| call.peer.id == callee);
         let mut calls: Vec<_> = self
             .calls

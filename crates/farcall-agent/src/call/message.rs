@@ -45,6 +45,8 @@ pub struct Outgoing<'a> {
     pub refs: Vec<Ref>,
     /// The autograd context, and whether gradients are being recorded in it.
     pub context: Option<(Arc<Context>, bool)>,
+    /// Set by a sender that [`Agent::is_quick`] has told that there is room, and that therefore cannot wait for it.
+    pub admitted: bool,
 }
 
 /// A message that has arrived.
@@ -63,6 +65,7 @@ pub struct Incoming {
     pub refs: Vec<Ref>,
     /// The autograd context if it has not ended, and whether gradients are being recorded in it.
     pub context: Option<(Arc<Context>, bool)>,
+    deadline: Option<Instant>,
     blocks: Vec<Buffer>,
     routed: Vec<(Routed, Option<Transfer>)>,
 }
@@ -75,11 +78,12 @@ impl Incoming {
 
     /// Waits until the owner of each reference knows of this holder, or is lost.
     pub fn confirm(&self) -> Result<(), Error> {
-        self.refs.iter().try_for_each(Ref::confirm)
+        self.refs.iter().try_for_each(|reference| reference.confirm(self.deadline))
     }
 
-    /// Makes the chunks that are still coming due by `deadline`.
+    /// Makes the chunks and confirmations that are still coming due by `deadline`.
     pub(super) fn expire_at(&mut self, deadline: Option<Instant>) {
+        self.deadline = deadline;
         self.routed.iter_mut().flat_map(|routed| &mut routed.1).for_each(|transfer| transfer.deadline = deadline);
     }
 
@@ -224,7 +228,7 @@ impl Agent {
         direction: Direction,
         message: Outgoing<'a>,
     ) -> Result<Packed<'a>, Error> {
-        let Outgoing { format, body, buffers, blocks, tensors, refs, context } = message;
+        let Outgoing { format, body, buffers, blocks, tensors, refs, context, .. } = message;
         let too_large = |violation: Violation| Error::Message(format!("cannot send the message: {violation}"));
         for (what, count) in
             [("a tensor count", tensors.len().max(blocks.len() + buffers.len())), ("a reference count", refs.len())]
@@ -321,6 +325,7 @@ impl Agent {
             tensors,
             refs: self.import_refs(refs, peer.id),
             context: context.and_then(|(id, recording)| Some((self.meet_context(id, enters)?, recording))),
+            deadline: None,
             blocks,
             routed: routed.into_iter().map(with_transfer).collect(),
         })

@@ -87,10 +87,16 @@ impl Responder {
 
     /// Says that the function is about to run, so that the caller's next may start.
     pub fn started(&mut self) {
-        let (agent, peer) = (&self.agent, &self.peer);
-        if agent.is_inherited() {
-            return;
+        if !self.agent.is_inherited() {
+            self.refund();
+            self.awaited.take().iter().for_each(Ref::waiter_started);
+            self.gate.take().into_iter().for_each(|lane| self.agent.open_lane(lane));
         }
+    }
+
+    /// Stops counting the request against its caller's credit.
+    pub(crate) fn refund(&mut self) {
+        let (agent, peer) = (&self.agent, &self.peer);
         match self.charge.take() {
             Some(size) if peer.id == agent.id() => drop(agent.calls.queued_for_self.fetch_sub(size, Relaxed)),
             Some(size) => {
@@ -99,8 +105,6 @@ impl Responder {
             }
             None => {}
         }
-        self.awaited.take().iter().for_each(Ref::waiter_started);
-        self.gate.take().into_iter().for_each(|lane| agent.open_lane(lane));
     }
 
     /// Sends the result. Waits only while the link takes a large one promptly.
@@ -184,7 +188,7 @@ impl Agent {
             self.join_pass(*pass, &message);
         }
         let created = op.creates().then(|| message.refs.remove(0));
-        created.iter().for_each(|reference| self.with_refs(|refs| refs.created(reference.key().id)));
+        created.iter().for_each(Ref::note_request);
         self.calls.unanswered.fetch_add(1, SeqCst);
         let (agent, arrived) = (self.handle(), Instant::now());
         let responder = Responder {

@@ -63,7 +63,9 @@ impl Agent {
             if live.first() == Some(&me) {
                 live.iter().for_each(|id| self.watch(*id));
             }
-            let work = self.work_if_idle();
+            // A count that was read before its probe arrived could be stale.
+            let probed = self.group.shutdown.lock().awaits_idle();
+            let work = if probed { self.work_if_idle() } else { None };
             let mut shutdown = self.group.shutdown.lock();
             let (notes, finished, polling) =
                 (shutdown.step(me, &live, work), shutdown.is_finished(), shutdown.awaits_idle());

@@ -23,8 +23,9 @@ const MOST_DIALERS: usize = 32;
 const RETRY: Duration = Duration::from_millis(50);
 /// A process on this host that does not answer is stopped, not lost.
 const FOR_EVER: Duration = Duration::from_secs(1 << 30);
-/// How long a peer whose link has closed may take to say why.
-const INQUIRY: Duration = Duration::from_millis(400);
+/// How long a peer whose link has closed may take to say why. It allows for one lost packet, and a dead
+/// process is known at once, since its host refuses the connection.
+const INQUIRY: Duration = Duration::from_millis(1400);
 
 /// Why a peer is to be dialed.
 pub(super) enum Errand {
@@ -212,7 +213,8 @@ impl Agent {
             return self.lose(peer, ending);
         }
         self.close_links(peer);
-        self.doom(peer, INQUIRY, ending.cause.clone());
+        // A failed write may have set an earlier time, which would cut the inquiry short.
+        peer.connection.lock().doom = Some((Instant::now() + INQUIRY, ending.cause.clone()));
         self.queue_errand(peer, Errand::Ask(ending));
     }
 

@@ -1,6 +1,7 @@
 //! Values as MessagePack, for calls by name. Extension 1 holds a tensor's index in the message and
 //! extension 2 a reference's, each as a little-endian `u32`.
 
+use farcall_proto::envelope::packed::{DEPTH, REFERENCE, TENSOR};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
@@ -10,10 +11,6 @@ use rmpv::Value;
 use super::{Captured, Received, Tables, is_tensor, push};
 use crate::hooks::hooks;
 use crate::reference::Reference;
-
-const TENSOR: i8 = 1;
-const REFERENCE: i8 = 2;
-const DEPTH: usize = 128;
 
 pub fn encode(value: &Bound<'_, PyAny>, tables: &mut Tables) -> PyResult<Vec<u8>> {
     let mut bytes = Vec::new();

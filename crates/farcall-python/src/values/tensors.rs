@@ -17,6 +17,8 @@ use crate::hooks::hooks;
 /// A dense tensor that a message will carry.
 pub struct Captured {
     tensor: Py<PyAny>,
+    /// Keeps the memory even if another thread gives the tensor new data while it streams.
+    _storage: Py<PyAny>,
     dtype: DataType,
     device: Device,
     view: View,
@@ -44,7 +46,8 @@ impl Captured {
         };
         let Some((dtype, device, view)) = found else { return Ok(None) };
         let conjugate = dtype.code == 5 && tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?;
-        Ok((!conjugate).then(|| Self { tensor: tensor.clone().unbind(), dtype, device, view, requires_grad }))
+        let _storage = tensor.call_method0(intern!(py, "untyped_storage"))?.unbind();
+        Ok((!conjugate).then(|| Self { tensor: tensor.clone().unbind(), _storage, dtype, device, view, requires_grad }))
     }
 
     /// On an accelerator each storage is an address space of its own, so no pointer is needed.
