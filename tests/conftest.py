@@ -1,12 +1,15 @@
 """Turns the switch on for the whole suite, and offers the fixtures of `harness`."""
 
 import os
+import signal
 from importlib import import_module
 
 import pytest
 
 # Set before torch loads. Workers are forked from this process, and a fork does not carry OpenMP's threads along.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")
+# A shell starts background jobs with SIGINT ignored, which the programs that tests interrupt would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest.register_assert_rewrite("harness")
 
 
