@@ -8,8 +8,9 @@ from types import CoroutineType, FunctionType, SimpleNamespace
 import torch
 
 from farcall import _native
-from farcall.autograd._graph import ContextState, Recorder
+from farcall.autograd._graph import ContextState, Recorder, attach
 from farcall.autograd._pass import Share
+from farcall.autograd._reentry import watch_engine
 from farcall.autograd._replicas import watch_data_parallel
 from farcall.rpc import _handlers, _rref, _thread_state, functions
 from farcall.rpc._errors import CallCancelledError, WorkerLostError
@@ -27,6 +28,7 @@ def connect() -> None:
     if _native.IS_DEBUG_BUILD:
         warnings.warn("farcall was built without optimization, and is many times slower", RuntimeWarning, stacklevel=2)
     watch_data_parallel()
+    watch_engine()
     _native.connect(
         SimpleNamespace(
             tensor_type=torch.Tensor,
@@ -37,6 +39,8 @@ def connect() -> None:
             locate_tensor=_blocks.locate_tensor,
             device_block=_blocks.device_block,
             view_block=_blocks.view_block,
+            is_inference_mode=torch.is_inference_mode_enabled,
+            inference_mode=torch.inference_mode,
             new_pickler=_pickling.new_pickler,
             loads=pickle.loads,
             reducers=_pickling.REDUCERS,
@@ -63,6 +67,7 @@ def connect() -> None:
             cancelled_error=CallCancelledError,
             context_state=ContextState,
             recorder=Recorder,
+            attach=attach,
             graph=Share,
         )
     )

@@ -1,4 +1,4 @@
-//! Everything in Python that Rust calls. `farcall/rpc/_hooks.py` supplies it, and documents each entry.
+//! Everything in Python that Rust calls. `farcall/_hooks.py` supplies it.
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -14,6 +14,8 @@ pub struct Hooks {
     pub locate_tensor: Py<PyAny>,
     pub device_block: Py<PyAny>,
     pub view_block: Py<PyAny>,
+    pub is_inference_mode: Py<PyAny>,
+    pub inference_mode: Py<PyAny>,
 
     pub new_pickler: Py<PyAny>,
     pub loads: Py<PyAny>,
@@ -45,6 +47,7 @@ pub struct Hooks {
 
     pub context_state: Py<PyAny>,
     pub recorder: Py<PyAny>,
+    pub attach: Py<PyAny>,
     pub graph: Py<PyAny>,
 }
 

@@ -1,70 +1,122 @@
 //! Python values as messages.
 //!
-//! A value is pickled by Python's C pickler, whose `reducer_override` is [`reduce`]. That sets tensors
-//! and references aside in tables, and leaves their index in the pickle. Ordinary objects, which the
-//! pickler never asks about, cost nothing extra.
+//! A call by name is [`packed`]. Any other value is [`plain`] if it can be, and else [`pickled`]. The body
+//! of those two ends in a [`Trailer`]:
 //!
-//! Each becomes a call of `table(index)`, tensors counting up from 0 and references down from -1. Naming
-//! a global for that would cost each end an import, so the function is entry 0 of the pickle's memo: the
-//! pickler starts with a stand-in there, and a prelude loads the real one as the first out-of-band buffer.
+//! ```text
+//! | plain value or pickle | trailer, in postcard | trailer's size:u8 |
+//! ```
 
 mod dlpack;
 pub mod function;
 mod memory;
 mod packed;
+mod pickled;
+mod plain;
 mod tensors;
 
-use std::cell::RefCell;
 use std::sync::Arc;
 
 use farcall_agent::{Agent, Context, Direction, Incoming, Outgoing, Ref};
 use farcall_link::Part;
+use farcall_link::channel::Arrival;
 use farcall_proto::envelope::Format;
 use farcall_proto::layout::Runs;
 use parking_lot::Mutex;
 use pyo3::buffer::PyBuffer;
-use pyo3::exceptions::{PyException, PyRuntimeError};
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyBytes, PyList};
-use pyo3::{IntoPyObjectExt, intern};
+use serde::{Deserialize, Serialize};
 
-use crate::autograd::PyContext;
+use crate::autograd::{PyContext, Stamp};
 use crate::errors::{OrRaise, raised};
 use crate::hooks::hooks;
-use crate::reference::Reference;
 pub use dlpack::bytes_tensor;
-use memory::Memory;
+pub use pickled::reduce;
 use tensors::Captured;
 pub use tensors::parse_device;
 
-/// `NEXT_BUFFER`, or `NONE` in a message with no table; then `MEMOIZE` and `POP`.
-const PRELUDES: [&[u8]; 2] = [b"\x97\x940", b"N\x940"];
-/// A pickler that has written no more than this is kept for the next message.
-const REUSABLE: usize = 64 << 10;
-/// A body this large is unpickled where it lies.
-const UNCOPIED: usize = 16 << 10;
-
-/// A pickler, and the lists to which it appends its output and its out-of-band buffers.
-type Pickler = (Py<PyAny>, Py<PyList>, Py<PyList>);
-
-/// These two are locked only with the GIL held, so a fork never finds them locked.
-static SPARE_PICKLERS: Mutex<Vec<Pickler>> = Mutex::new(Vec::new());
+/// Locked only with the GIL held, so a fork never finds it locked.
 static OVERRIDE: Mutex<Option<Py<PyAny>>> = Mutex::new(None);
-
-thread_local! {
-    /// A stack, since pickling may itself make calls.
-    static SENDING: RefCell<Vec<Tables>> = const { RefCell::new(Vec::new()) };
-}
 
 /// The autograd context of a message, and whether gradients are being recorded.
 pub type Scope = Option<(Arc<Context>, bool)>;
 
+/// The fields of Python's `Origin`: a context, a message, a slot, and whether the message is a reply.
+type Origin = (u64, Stamp, u32, bool);
+
+#[derive(Serialize, Deserialize)]
+struct Trailer {
+    is_plain: bool,
+    /// That of the first tensor which needs a gradient, if they are recorded. The others take the next slots.
+    origin: Option<Origin>,
+}
+
+impl Trailer {
+    fn append_to(&self, body: &mut Vec<u8>) {
+        let start = body.len();
+        farcall_proto::encode_into(self, body);
+        body.push((body.len() - start) as u8);
+    }
+
+    fn of(body: &[u8]) -> Option<Self> {
+        let (size, rest) = body.split_last()?;
+        postcard::from_bytes(&rest[rest.len().checked_sub(usize::from(*size))?..]).ok()
+    }
+}
+
+/// What travels beside a body.
 #[derive(Default)]
 struct Tables {
     tensors: Vec<Captured>,
     refs: Vec<Ref>,
-    recording: Option<(PyContext, Direction)>,
+    recording: Option<Recording>,
+}
+
+/// Where a message's tensors are recorded for the backward pass.
+struct Recording {
+    context: PyContext,
+    direction: Direction,
+    /// Made when the first tensor needs it.
     recorder: Option<Py<PyAny>>,
+}
+
+impl Recording {
+    fn recorder(&mut self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        let make = || hooks(py).recorder.call1(py, (self.context.clone(), self.direction == Direction::Reply));
+        let recorder = self.recorder.take().map_or_else(make, Ok)?;
+        Ok(self.recorder.insert(recorder).clone_ref(py))
+    }
+}
+
+impl Tables {
+    /// Encodes a plain value. Leaves the tables as they were if it is none.
+    fn take_plain(&mut self, value: &Bound<'_, PyAny>) -> PyResult<Option<Vec<u8>>> {
+        let (py, hooks) = (value.py(), hooks(value.py()));
+        let Some((body, tensors)) = plain::encode(value) else { return Ok(None) };
+        if !tensors.is_empty() && hooks.reducers.bind(py).contains(&hooks.tensor_type)? {
+            return Ok(None);
+        }
+        let mut captured = Vec::with_capacity(tensors.len());
+        for tensor in tensors {
+            let Some(tensor) = Captured::ordinary(&tensor)? else { return Ok(None) };
+            captured.push(tensor);
+        }
+        self.tensors = captured;
+        Ok(Some(body))
+    }
+
+    /// Records the tensors that need a gradient, if the message is to have that done.
+    fn record(&mut self, py: Python<'_>) -> PyResult<Option<Origin>> {
+        let Some(recording) = &mut self.recording else { return Ok(None) };
+        let needy = self.tensors.iter().filter(|captured| captured.requires_grad);
+        let needy: Vec<_> = needy.map(|captured| &captured.tensor).collect();
+        if needy.is_empty() {
+            return Ok(None);
+        }
+        recording.recorder(py)?.call_method1(py, intern!(py, "record_all"), (needy,))?.extract(py)
+    }
 }
 
 struct Received {
@@ -94,71 +146,27 @@ pub struct Encoder<'a> {
 
 impl Encoder<'_> {
     pub fn encode(self, value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
-        let py = value.py();
-        let mut tables = Tables { refs: self.subject.into_iter().cloned().collect(), ..Tables::default() };
-        let (body, buffers) = if self.format == Format::Packed {
-            let body = packed::encode(value, &mut tables)?;
-            if matches!(self.scope, Some((_, true))) && tables.tensors.iter().any(|tensor| tensor.requires_grad) {
+        let (Self { agent, format, direction, scope, subject }, mut buffers) = (self, Vec::new());
+        let recorded_in = scope.as_ref().filter(|(_, recording)| *recording);
+        let recording = recorded_in
+            .map(|(context, _)| Recording { context: PyContext::new(agent, context), direction, recorder: None });
+        let mut tables = Tables { tensors: Vec::new(), refs: subject.into_iter().cloned().collect(), recording };
+        let mut body;
+        if format == Format::Packed {
+            body = packed::encode(value, &mut tables)?;
+            if tables.recording.is_some() && tables.tensors.iter().any(|tensor| tensor.requires_grad) {
                 return Err(PyRuntimeError::new_err(
                     "a call by name carries no gradient: detach the tensor, or pass the function itself",
                 ));
             }
-            (body, Vec::new())
         } else {
-            let context = self.scope.as_ref().filter(|(_, recording)| *recording);
-            tables.recording = context.map(|(context, _)| (PyContext::new(self.agent, context), self.direction));
-            let first_refs = tables.refs.len();
-            match pickle(value, false, &mut tables) {
-                Err(error) if error.is_instance_of::<PyException>(py) => {
-                    tables.tensors.clear();
-                    tables.refs.truncate(first_refs);
-                    pickle(value, true, &mut tables)?
-                }
-                pickled => pickled?,
-            }
-        };
-        Ok(Encoded {
-            format: self.format,
-            body,
-            buffers,
-            tensors: tables.tensors,
-            refs: tables.refs,
-            scope: self.scope,
-        })
+            let plain = tables.take_plain(value)?;
+            let is_plain = plain.is_some();
+            (body, buffers) = plain.map_or_else(|| pickled::encode(value, &mut tables), |body| Ok((body, buffers)))?;
+            Trailer { is_plain, origin: tables.record(value.py())? }.append_to(&mut body);
+        }
+        Ok(Encoded { format, body, buffers, tensors: tables.tensors, refs: tables.refs, scope })
     }
-}
-
-fn pickle(value: &Bound<'_, PyAny>, by_value: bool, tables: &mut Tables) -> PyResult<(Vec<u8>, Vec<PyBuffer<u8>>)> {
-    let py = value.py();
-    let prime = |pickler: &Pickler| pickler.0.setattr(py, intern!(py, "memo"), &hooks(py).first_memo);
-    let spare = if by_value { None } else { SPARE_PICKLERS.lock().pop() };
-    let fresh = || {
-        let pickler = hooks(py).new_pickler.call1(py, (by_value,))?.extract(py)?;
-        prime(&pickler).map(|()| pickler)
-    };
-    let pickler = spare.map_or_else(fresh, Ok)?;
-    SENDING.with_borrow_mut(|stack| stack.push(std::mem::take(tables)));
-    let dumped = pickler.0.call_method1(py, intern!(py, "dump"), (value,));
-    *tables = SENDING.with_borrow_mut(Vec::pop).expect("it was pushed above");
-    dumped?;
-    let (chunks, buffers) = (pickler.1.bind(py), pickler.2.bind(py));
-    let mut body = Vec::with_capacity(256);
-    body.extend(PRELUDES[usize::from(tables.tensors.is_empty() && tables.refs.is_empty())]);
-    for chunk in chunks {
-        // The pickler hands on a large bytearray or buffer as it is.
-        let chunk = chunk.cast_into::<PyBytes>().or_else(|other| {
-            PyResult::Ok(PyBytes::new(py, b"").call_method1("join", ([other.into_inner()],))?.cast_into::<PyBytes>()?)
-        })?;
-        body.extend_from_slice(chunk.as_bytes());
-    }
-    let buffers: Vec<_> =
-        buffers.iter().map(|buffer| PyBuffer::get(&buffer.call_method0("raw")?)).collect::<PyResult<_>>()?;
-    if !by_value && buffers.is_empty() && body.len() <= REUSABLE {
-        chunks.del_slice(0, chunks.len())?;
-        prime(&pickler)?;
-        SPARE_PICKLERS.lock().push(pickler);
-    }
-    Ok((body, buffers))
 }
 
 impl Encoded {
@@ -191,40 +199,6 @@ pub fn set_pickler(wrap: Option<Py<PyAny>>) {
     let _earlier = std::mem::replace(&mut *OVERRIDE.lock(), wrap);
 }
 
-fn with_tables<T>(work: impl FnOnce(&mut Tables) -> T) -> PyResult<T> {
-    SENDING
-        .with_borrow_mut(|stack| stack.last_mut().map(work))
-        .ok_or_else(|| PyRuntimeError::new_err("no message is being made"))
-}
-
-/// The `reducer_override` of farcall's picklers.
-#[pyfunction]
-pub fn reduce(value: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
-    let (py, kind) = (value.py(), value.get_type());
-    let hooks = hooks(py);
-    if let Some(reducer) = hooks.reducers.bind(py).get_item(&kind)? {
-        return reducer.call1((value,)).map(Bound::unbind);
-    }
-    if let Ok(reference) = value.cast_exact::<Reference>() {
-        let reference = reference.get().sendable()?;
-        let index = with_tables(|tables| push(&mut tables.refs, reference))?;
-        return (&hooks.table, (-1 - index as isize,)).into_py_any(py);
-    }
-    if !is_tensor(value) {
-        return Ok(py.NotImplemented());
-    }
-    let requires_grad = value.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
-    let recorder = if requires_grad { recorder(py)? } else { None };
-    if recorder.is_none()
-        && kind.is(&hooks.tensor_type)
-        && !value.getattr(intern!(py, "__dict__"))?.is_truthy()?
-        && let Some(captured) = Captured::of(value, requires_grad)?
-    {
-        return (&hooks.table, (with_tables(|tables| push(&mut tables.tensors, captured))?,)).into_py_any(py);
-    }
-    hooks.reduce_tensor.call1(py, (value, recorder))
-}
-
 /// `isinstance` would ask the metaclass, which is far slower for the many objects that are no tensor.
 fn is_tensor(value: &Bound<'_, PyAny>) -> bool {
     // SAFETY: both objects are alive, and the second is a type.
@@ -236,39 +210,49 @@ fn push<T>(table: &mut Vec<T>, item: T) -> usize {
     table.len() - 1
 }
 
-/// What records the message's tensors in the autograd context, made when the first needs it.
-fn recorder(py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
-    if let Some((context, direction)) = with_tables(|tables| tables.recording.take())? {
-        let recorder = hooks(py).recorder.call1(py, (context, direction == Direction::Reply))?;
-        with_tables(|tables| tables.recorder = Some(recorder))?;
-    }
-    with_tables(|tables| tables.recorder.as_ref().map(|recorder| recorder.clone_ref(py)))
-}
-
 /// Rebuilds a message's value. Waits, without the GIL, for references to be confirmed and tensors to arrive.
 pub fn decode<'py>(py: Python<'py>, agent: &Agent, mut message: Incoming) -> PyResult<Bound<'py, PyAny>> {
     let blocks = match message.is_whole() {
         true => message.take_blocks(agent),
         false => py.detach(|| message.confirm().and_then(|()| message.take_blocks(agent))),
     };
-    let tensors = tensors::rebuild(py, &message.tensors, blocks.or_raise(py)?)?;
-    let received = Received { tensors, refs: message.refs };
-    if message.format == Format::Packed {
-        return packed::decode(py, &message.body, &received);
+    let blocks = blocks.or_raise(py)?;
+    // A tensor that is made in inference mode could never be trained on, and which thread decodes is chance.
+    if blocks.is_empty() || !hooks(py).is_inference_mode.call0(py)?.is_truthy(py)? {
+        return rebuild(py, agent, message, blocks);
     }
-    let body = match message.body.size() {
-        0..UNCOPIED => PyBytes::new(py, &message.body).into_any(),
-        _ => Memory(message.body).into_bound_py_any(py)?,
+    let guard = hooks(py).inference_mode.call1(py, (false,))?;
+    guard.call_method0(py, intern!(py, "__enter__"))?;
+    let value = rebuild(py, agent, message, blocks);
+    guard.call_method1(py, intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
+    value
+}
+
+fn rebuild<'py>(py: Python<'py>, agent: &Agent, message: Incoming, blocks: Vec<Arrival>) -> PyResult<Bound<'py, PyAny>> {
+    let mut received = Received { tensors: tensors::rebuild(py, &message.tensors, blocks)?, refs: message.refs };
+    let trailer = match message.format {
+        Format::Packed => None,
+        Format::Pickle => Some(Trailer::of(&message.body).ok_or_else(malformed)?),
     };
-    let Received { tensors: mut table, refs } = received;
-    for reference in refs.into_iter().rev() {
-        table.push(Reference::from(reference).into_py_any(py)?);
+    let mut origin = trailer.as_ref().and_then(|trailer| trailer.origin);
+    for (tensor, _) in received.tensors.iter_mut().zip(&message.tensors).filter(|(_, sent)| sent.requires_grad) {
+        match &mut origin {
+            Some((context, message, slot, in_reply)) => {
+                *tensor = hooks(py).attach.call1(py, (&*tensor, *context, *message, *slot, *in_reply))?;
+                *slot = slot.wrapping_add(1);
+            }
+            None => tensor.setattr(py, intern!(py, "requires_grad"), true)?,
+        }
     }
-    let table = (!table.is_empty()).then(|| PyList::new(py, table)?.getattr(intern!(py, "__getitem__")));
-    let buffers =
-        table.into_iter().chain(message.buffers.into_iter().map(|buffer| Memory(buffer).into_bound_py_any(py)));
-    let buffers = buffers.collect::<PyResult<Vec<_>>>()?;
-    let options = (!buffers.is_empty()).then(|| [(intern!(py, "buffers"), buffers)].into_py_dict(py)).transpose()?;
-    let value = hooks(py).loads.bind(py).call((body,), options.as_ref());
-    value.map_err(|error| raised(py, hooks(py).unpickling_error.call1(py, (error.into_value(py), &agent.card().name))))
+    match trailer {
+        None => packed::decode(py, &message.body, &received),
+        Some(Trailer { is_plain: true, .. }) => plain::decode(py, &message.body, received.tensors),
+        Some(_) => pickled::decode(py, message.body, message.buffers, received).map_err(|error| {
+            raised(py, hooks(py).unpickling_error.call1(py, (error.into_value(py), &agent.card().name)))
+        }),
+    }
+}
+
+fn malformed() -> PyErr {
+    PyValueError::new_err("the message's body is malformed")
 }

@@ -1,8 +1,6 @@
 """What the forward pass adds to torch's graph: a node where a tensor leaves a worker, and one where it arrives."""
 
 import threading
-from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -14,7 +12,7 @@ from farcall import _current, _native
 if TYPE_CHECKING:
     from farcall.autograd._pass import Share
 
-__all__ = ["ContextState", "Origin", "Receive", "Recorder", "Stamp", "recording", "running", "token"]
+__all__ = ["ContextState", "Origin", "Receive", "Recorder", "Stamp", "add_node", "attach", "running", "token"]
 
 # A message's Lamport time, and its sender's rank and incarnation.
 Stamp = tuple[int, int, int]
@@ -27,10 +25,7 @@ class _Running(threading.local):
 # The pass whose engine runs on this thread.
 running = _Running()
 
-# Enables gradients whatever the thread's mode, as `torch.inference_mode(False)` does at three times the cost.
-recording: Callable[[], Any] = partial(torch._C._InferenceMode, False)
-
-with recording():
+with torch.inference_mode(False):
     # Makes the output of a `Receive` need a gradient. None ever reaches it.
     _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
@@ -38,6 +33,14 @@ with recording():
 def token() -> Tensor:
     """A tensor that only serves to join nodes."""
     return _ANCHOR.detach()
+
+
+def add_node(function: type[Function], *inputs: object) -> Any:
+    """`function.apply(*inputs)` with gradients enabled, whatever the thread's mode."""
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        return function.apply(*inputs)
+    with torch.inference_mode(False):
+        return function.apply(*inputs)
 
 
 class ContextState:
@@ -61,7 +64,7 @@ class ContextState:
 
 
 class Origin(NamedTuple):
-    """Where a tensor came from. It travels in the tensor's pickle."""
+    """Where a tensor came from. It travels in the tensor's pickle, or for ordinary tensors once in their message."""
 
     context_id: int
     message: Stamp
@@ -70,11 +73,7 @@ class Origin(NamedTuple):
 
     def attach(self, data: Tensor) -> Tensor:
         self._arrive()
-        return Receive.apply(_ANCHOR, self, [data])  # type: ignore[no-any-return]
-
-    def recipe(self, data: Tensor) -> Any:
-        """The cheapest pickle of `attach(data)`: each class or function in one costs both ends an import."""
-        return _attach, (data, *self)
+        return add_node(Receive, _ANCHOR, self, [data])  # type: ignore[no-any-return]
 
     def adopt(self, parameter: Tensor) -> None:
         if state := self._arrive():
@@ -88,9 +87,8 @@ class Origin(NamedTuple):
         return None
 
 
-def _attach(data: Tensor, *origin: Any) -> Tensor:
-    with recording():
-        return Origin(*origin).attach(data)
+def attach(data: Tensor, *origin: Any) -> Tensor:
+    return Origin._make(origin).attach(data)
 
 
 class Send(Function):
@@ -104,9 +102,9 @@ class Send(Function):
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, None]:
         assert running.share is not None
-        gradient = running.share.arrived.pop(ctx.edge, None)
+        gradient = running.share.gradient_for(ctx.edge)
         # A CPU tensor needs no map to travel, but its gradient takes one that has the CPU at an end.
-        return None if gradient is None else gradient.to(ctx.device), None
+        return gradient if gradient is None or gradient.device == ctx.device else gradient.to(ctx.device), None
 
 
 class Receive(Function):
@@ -138,7 +136,11 @@ class Recorder:
         context.state.sent[self._message] = self._tokens
 
     def __call__(self, tensor: Tensor) -> Origin:
-        slot = len(self._tokens)
-        with recording():
-            self._tokens.append(Send.apply(tensor, (self._message, slot)))
-        return Origin(self._context_id, self._message, slot, self._in_reply)
+        return Origin._make(self.record_all([tensor]))
+
+    def record_all(self, tensors: list[Tensor]) -> tuple[int, Stamp, int, bool]:
+        """Returns the fields of the first tensor's `Origin`. The others take the next slots."""
+        first = len(self._tokens)
+        for slot, tensor in enumerate(tensors, first):
+            self._tokens.append(add_node(Send, tensor, (self._message, slot)))
+        return self._context_id, self._message, first, self._in_reply

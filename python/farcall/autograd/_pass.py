@@ -4,8 +4,10 @@ The engine runs on one thread, and waits for each sent message's gradients at a 
 other as long as three things hold, and dropping any of them deadlocks:
 
 1. Gates open newest message first, so each is chained to the one before it.
-2. A gate has sequence number 0, so the engine turns to it only when it has nothing else to do.
-3. No other node has that number.
+2. The engine takes the ready node with the highest sequence number. A gate has 0, so it comes last.
+3. A `Send` has 1, and every other node more.
+
+A share with only one such message needs no gate: its `Send` nodes come last, and the first of them waits.
 """
 
 import threading
@@ -20,9 +22,9 @@ from torch.autograd import Function
 from torch.autograd.graph import Node
 
 from farcall import _native
-from farcall.autograd._graph import ContextState, Origin, Receive, Stamp, recording, running, token
+from farcall.autograd._graph import ContextState, Origin, Receive, Stamp, add_node, running, token
 from farcall.autograd._leaves import lent
-from farcall.autograd._reentry import watch_checkpoint, watch_engine
+from farcall.autograd._reentry import watch_checkpoint
 from farcall.autograd._replicas import arm, replicas_of
 
 __all__ = ["Share"]
@@ -33,6 +35,9 @@ _Leaf: Any = torch._C._functions.AccumulateGrad
 _ReceiveNode: Any = Receive._backward_cls
 _ENGINE: Any = torch.autograd.Variable._execution_engine
 _hooking = threading.Lock()
+_GATE_NUMBER, _SEND_NUMBER, _LEAST_OTHER_NUMBER = range(3)
+# The gradient of a token, which nothing reads.
+_SEED = token()
 
 _UNDISCOVERED = (
     "a tensor from another worker is used inside a reentrant checkpoint, or a call is made there, where the backward "
@@ -63,19 +68,22 @@ class Share:
         self._seen: set[Node] = set()
         self._leaves: set[Tensor] = set()
         self._lent: set[Tensor] = set()
-        self._loan = ExitStack()
+        self._loan: ExitStack | None = None
         self._replicated = False
         self._tokens: dict[Stamp, list[Tensor]] = {}
         # For each received message, the slots that are still owed and the gradients of the others.
         self._returning: dict[Stamp, tuple[set[int], dict[int, Tensor | None]]] = {}
-        self.arrived: dict[Edge, Tensor | None] = {}
+        self._arrived: dict[Stamp, dict[int, Tensor | None]] = {}
 
     def walk(self, edges: list[Edge]) -> list[Edge]:
         """Walk on from tensors that this worker sent, or from the roots. Returns the received ones that it reaches."""
-        starts = [] if edges else list(self._roots)
+        starts: list[Any] = [] if edges else [root.grad_fn for root in self._roots]
         for message, slot in edges:
-            starts.append(self._state.sent[message][slot])
-            self._tokens.setdefault(message, []).append(starts[-1])
+            sent = self._state.sent[message][slot]
+            self._tokens.setdefault(message, []).append(sent)
+            send: Any = sent.grad_fn
+            send._set_sequence_nr(_SEND_NUMBER)
+            starts.append(send.next_functions[0][0])
         origins, leaves = self._explore(starts, self._seen)
         self._leaves.update(leaves)
         for origin in origins:
@@ -87,12 +95,11 @@ class Share:
         return [(origin.message, origin.slot) for origin in origins]
 
     def _explore(
-        self, starts: Iterable[Any], seen: set[Node], wanted: Callable[[Tensor], bool] | None = None
+        self, nodes: list[Any], seen: set[Node], wanted: Callable[[Tensor], bool] | None = None
     ) -> tuple[list[Origin], list[Tensor]]:
-        """Prepare the nodes below `starts`. Returns where the received tensors there came from, and the leaves."""
+        """Prepare `nodes` and those below. Returns where the received tensors there came from, and the leaves."""
         origins: list[Origin] = []
         leaves: list[Tensor] = []
-        nodes: list[Any] = [getattr(start, "grad_fn", None) for start in starts]
         while nodes:
             node = nodes.pop()
             if node is None or node in seen:
@@ -106,8 +113,8 @@ class Share:
                     if origin := self._state.parameters.get(leaf):
                         origins.append(origin)
                 continue
-            if node._sequence_nr() == 0:
-                node._set_sequence_nr(1)
+            if node._sequence_nr() < _LEAST_OTHER_NUMBER:
+                node._set_sequence_nr(_LEAST_OTHER_NUMBER)
             if type(node) is _ReceiveNode:
                 origins.append(node.origin)
                 continue
@@ -117,26 +124,21 @@ class Share:
 
     def explore_late(self, outputs: Iterable[Any], wanted: Callable[[Tensor], bool]) -> None:
         """Take in the `wanted` leaves of a graph that was made while the engine runs."""
-        origins, leaves = self._explore(outputs, set(), wanted)
+        origins, leaves = self._explore([getattr(output, "grad_fn", None) for output in outputs], set(), wanted)
         if origins:
             raise RuntimeError(_UNDISCOVERED)
-        if not self._lent.issuperset(_reading_grad(set(leaves))):
+        if not self._lent.issuperset(_reading_grad(set(leaves), replicas_of(set(leaves)))):
             raise RuntimeError(
                 "parameters of DistributedDataParallel, or with post-accumulate hooks, are used only inside a "
                 "reentrant checkpoint, where the pass cannot find them in time. Pass use_reentrant=False to checkpoint"
             )
 
     def run(self, gates: list[Stamp], retain_graph: bool) -> None:
-        watch_engine()
-        last: list[Tensor] = []
-        with recording():
-            for message in reversed(gates):
-                last = [_Gate.apply(message, *last, *self._tokens[message])]
-                last[0].grad_fn._set_sequence_nr(0)  # type: ignore[union-attr]
+        tokens = self._tokens[gates[0]] if len(gates) == 1 else self._chain(gates)
         replicas = replicas_of(self._leaves)
-        self._lent, self._replicated = _reading_grad(self._leaves), bool(replicas)
+        self._lent, self._replicated = _reading_grad(self._leaves, replicas), bool(replicas)
         outer = running.share, _native.current_context()
-        with self._loan:
+        try:
             self._borrow()
             # Gradients that were handed out earlier must not change.
             self._copy_lent()
@@ -144,18 +146,31 @@ class Share:
                 arm(module, self._context)
             running.share = self
             _native.set_current_context(self._context)
-            try:
-                _run_engine(self._roots, last, retain_graph)
-            finally:
-                running.share = outer[0]
-                _native.set_current_context(outer[1])
+            _run_engine(self._roots, tokens, retain_graph)
             if replicas:
                 # A reducer's gradients may be views of buckets that it fills again in the next pass.
                 self._copy_lent()
+        finally:
+            running.share = outer[0]
+            _native.set_current_context(outer[1])
+            self._repay()
+
+    def _chain(self, gates: list[Stamp]) -> list[Tensor]:
+        """Returns the token of the gate that opens first, if there is one."""
+        last: list[Tensor] = []
+        for message in reversed(gates):
+            last = [add_node(_Gate, message, *last, *self._tokens[message])]
+            last[0].grad_fn._set_sequence_nr(_GATE_NUMBER)  # type: ignore[union-attr]
+        return last
 
     def _borrow(self) -> None:
         if self._lent:
+            self._loan = ExitStack()
             self._loan.enter_context(lent(list(self._lent), self._state.gradients, self._routing.timeout))
+
+    def _repay(self) -> None:
+        if self._loan is not None:
+            self._loan.close()
 
     def _copy_lent(self) -> None:
         for leaf in self._lent:
@@ -166,11 +181,16 @@ class Share:
         # Two passes that kept their leaves while they wait for each other's workers would deadlock. A reducer must
         # keep them, since it serves one pass at a time.
         if not self._replicated:
-            self._loan.close()
-        for slot, gradient in self._routing.receive(message).items():
-            self.arrived[message, slot] = gradient
+            self._repay()
+        self._arrived[message] = self._routing.receive(message)
         if not self._replicated:
             self._borrow()
+
+    def gradient_for(self, edge: Edge) -> Tensor | None:
+        message, slot = edge
+        if message not in self._arrived:
+            self.take_in(message)
+        return self._arrived[message].pop(slot, None)
 
     def give_back(self, origin: Origin, gradient: Tensor | None) -> None:
         if origin.message not in self._returning:
@@ -199,27 +219,27 @@ class Share:
         return True
 
 
-def _run_engine(roots: list[Tensor], gates: list[Tensor], retain_graph: bool) -> None:
+def _run_engine(roots: list[Tensor], tokens: list[Tensor], retain_graph: bool) -> None:
     """`torch.autograd.backward` on this thread alone, less the checks that were made when the pass began."""
-    seeds = [torch.ones_like(root) for root in roots] + [token() for _ in gates]
+    seeds = (*map(torch.ones_like, roots), *[_SEED] * len(tokens))
     threaded = torch._C._is_multithreading_enabled()
     torch._C._set_multithreading_enabled(False)
     try:
-        _ENGINE.run_backward((*roots, *gates), tuple(seeds), retain_graph, False, (), True, True)
+        _ENGINE.run_backward((*roots, *tokens), seeds, retain_graph, False, (), True, True)
     finally:
         torch._C._set_multithreading_enabled(threaded)
 
 
-def _reading_grad(leaves: set[Tensor]) -> set[Tensor]:
+def _reading_grad(leaves: set[Tensor], replicas: list[Any]) -> set[Tensor]:
     """The leaves that a pass which reaches `leaves` must accumulate in `.grad`, since hooks look for it there."""
     hooked = {leaf for leaf in leaves if leaf._post_accumulate_grad_hooks}
     # A reducer may write the gradient of any of its parameters, used here or not.
-    return hooked.union(*(module._module_parameters for module in replicas_of(leaves)))
+    return hooked.union(*(module._module_parameters for module in replicas)) if replicas else hooked
 
 
 def _own_copy(gradient: Tensor, leaf: Tensor) -> Tensor:
     """A copy laid out as `.grad` would be, which fused optimizers rely on."""
-    if gradient.layout == leaf.layout == torch.strided and not leaf.is_nested:
+    if gradient.layout == leaf.layout == torch.strided and not leaf.is_nested and gradient.stride() != leaf.stride():
         return torch.empty_like(leaf, dtype=gradient.dtype).copy_(gradient)
     return gradient.clone()
 

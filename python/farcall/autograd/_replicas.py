@@ -55,6 +55,8 @@ def watch_data_parallel() -> None:
 
 def replicas_of(leaves: set[Tensor]) -> list[DistributedDataParallel]:
     """The modules that have any of `leaves` among their parameters."""
+    if not _armed_for:
+        return []
     modules = (reference() for reference in _armed_for.keyrefs())
     return [module for module in modules if module is not None and not leaves.isdisjoint(module._module_parameters)]
 

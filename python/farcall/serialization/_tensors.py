@@ -29,16 +29,12 @@ class Origin(Protocol):
 
     def attach(self, data: Tensor) -> Tensor: ...
 
-    def recipe(self, data: Tensor) -> Any: ...
-
     def adopt(self, parameter: Tensor) -> None: ...
 
 
 def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None) -> Any:
     """`record` is given if the tensor's gradient must come back."""
     kind = type(tensor)
-    if record is not None and kind is Tensor and not tensor.__dict__ and not tensor.is_nested:
-        return record(tensor).recipe(tensor.detach())
     if is_lazy(tensor):
         return NotImplemented
     reduces_itself = (
@@ -109,8 +105,7 @@ class _Recipe:
 
 def _tie(tensor: Tensor, is_parameter: bool, origin: Origin) -> Tensor:
     if not is_parameter:
-        with torch.inference_mode(False):
-            return origin.attach(tensor)
+        return origin.attach(tensor)
     parameter = tensor.requires_grad_() if isinstance(tensor, Parameter) else Parameter(tensor)
     origin.adopt(parameter)
     return parameter
@@ -137,9 +132,22 @@ def _reduce_data(tensor: Tensor) -> Any:
         return _meta, (tensor.shape, tensor.stride(), tensor.dtype)
     if tensor._is_zerotensor():
         return Tensor.detach, (torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device),)
+    _check_storage(tensor)
     if tensor.dtype not in PLAIN_DTYPES:
         return Tensor.view, (tensor.view(_SAME_SIZE[tensor.element_size()]), tensor.dtype)
     return NotImplemented
+
+
+def _check_storage(tensor: Tensor) -> None:
+    last = tensor.storage_offset() + sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    needed, held = (last + 1) * tensor.element_size(), tensor.untyped_storage().nbytes()
+    if tensor.numel() and needed > held:
+        raise RuntimeError(
+            f"cannot send a tensor of shape {list(tensor.shape)}: it needs {needed} bytes of its storage, which has "
+            f"been resized to {held}"
+        )
 
 
 def _reduce_quantized(tensor: Tensor) -> Any:

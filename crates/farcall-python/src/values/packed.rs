@@ -43,9 +43,8 @@ fn lower(value: &Bound<'_, PyAny>, tables: &mut Tables, depth: usize) -> PyResul
         let pair = |(key, item)| Ok((lower(&key, tables, depth)?, lower(&item, tables, depth)?));
         Value::Map(mapping.copy()?.iter().map(pair).collect::<PyResult<_>>()?)
     } else if is_tensor(value) {
-        let requires_grad = value.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
         let unfit = || PyTypeError::new_err("a call by name carries only dense tensors of the usual dtypes");
-        extension(TENSOR, push(&mut tables.tensors, Captured::of(value, requires_grad)?.ok_or_else(unfit)?))
+        extension(TENSOR, push(&mut tables.tensors, Captured::of(value)?.ok_or_else(unfit)?))
     } else if value.is_instance(hooks(py).reference_type.bind(py))? {
         let handle = value.getattr(intern!(py, "_handle"))?;
         extension(REFERENCE, push(&mut tables.refs, handle.cast::<Reference>()?.get().sendable()?))

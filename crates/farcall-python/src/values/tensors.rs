@@ -6,7 +6,7 @@ use farcall_agent::Outgoing;
 use farcall_link::Part;
 use farcall_link::channel::{Arrival, Block};
 use farcall_proto::layout::{self, View};
-use farcall_proto::tensor::{DataType, Descriptor, Device, Dims};
+use farcall_proto::tensor::{DataType, Descriptor, Device, Dims, span};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -16,7 +16,7 @@ use crate::hooks::hooks;
 
 /// A dense tensor that a message will carry.
 pub struct Captured {
-    tensor: Py<PyAny>,
+    pub tensor: Py<PyAny>,
     /// Keeps the memory even if another thread gives the tensor new data while it streams.
     _storage: Py<PyAny>,
     dtype: DataType,
@@ -33,21 +33,34 @@ pub fn parse_device(name: &str) -> PyResult<Device> {
 }
 
 impl Captured {
+    /// As [`of`](Self::of), for a tensor that is of no subclass and has no attributes.
+    pub fn ordinary(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        let py = tensor.py();
+        let exact = tensor.get_type_ptr().cast() == hooks(py).tensor_type.as_ptr();
+        if exact && !tensor.getattr(intern!(py, "__dict__"))?.is_truthy()? { Self::of(tensor) } else { Ok(None) }
+    }
+
     /// `None` unless the tensor is nothing but strided memory of a plain dtype.
-    pub fn of(tensor: &Bound<'_, PyAny>, requires_grad: bool) -> PyResult<Option<Self>> {
+    pub fn of(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
         let (py, hooks) = (tensor.py(), hooks(tensor.py()));
         let dtype = tensor.getattr(intern!(py, "dtype"))?;
         if !hooks.plain_dtypes.bind(py).contains(dtype)? || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
             return Ok(None);
         }
-        let found = match tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
-            true => dlpack::read(tensor).map(|(dtype, view)| (dtype, Device::CPU, view)),
-            false => Self::locate(tensor)?,
+        let found = match dlpack::read(tensor) {
+            Some((dtype, view)) => Some((dtype, Device::CPU, view)),
+            None if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? => None,
+            None => Self::locate(tensor)?,
         };
         let Some((dtype, device, view)) = found else { return Ok(None) };
         let conjugate = dtype.code == 5 && tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?;
-        let _storage = tensor.call_method0(intern!(py, "untyped_storage"))?.unbind();
-        Ok((!conjugate).then(|| Self { tensor: tensor.clone().unbind(), _storage, dtype, device, view, requires_grad }))
+        let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+        if conjugate || !lies_within(tensor, &view, &storage)? {
+            return Ok(None);
+        }
+        let requires_grad = tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
+        let (tensor, _storage) = (tensor.clone().unbind(), storage.unbind());
+        Ok(Some(Self { tensor, _storage, dtype, device, view, requires_grad }))
     }
 
     /// On an accelerator each storage is an address space of its own, so no pointer is needed.
@@ -66,6 +79,14 @@ impl Captured {
         };
         Ok(dlpack::read(&like).map(|(dtype, _)| (dtype, device, view(dtype))))
     }
+}
+
+/// A storage can be shrunk under its tensors, as FSDP does to parameters that are not in use.
+fn lies_within(tensor: &Bound<'_, PyAny>, view: &View, storage: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let py = tensor.py();
+    let Some(span @ 1..) = span(&view.shape, &view.strides, view.item_size) else { return Ok(true) };
+    let offset: u64 = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
+    Ok(offset * view.item_size + span <= storage.call_method0(intern!(py, "nbytes"))?.extract()?)
 }
 
 /// Adds the blocks and descriptors of `tensors` to a message.
@@ -98,20 +119,20 @@ pub fn lay_out<'a>(py: Python<'_>, tensors: &'a [Captured], message: &mut Outgoi
     Ok(())
 }
 
-/// Makes the tensors of a message. The agent has checked each descriptor against its block.
+/// Makes the tensors of a message, none of which needs a gradient yet. The agent has checked each descriptor against its block.
 pub fn rebuild(py: Python<'_>, descriptors: &[Descriptor], blocks: Vec<Arrival>) -> PyResult<Vec<Py<PyAny>>> {
     let mut views = vec![0usize; blocks.len()];
     descriptors.iter().for_each(|descriptor| views[descriptor.block as usize] += 1);
     let mut blocks: Vec<Option<Arrival>> = blocks.into_iter().map(Some).collect();
-    let rebuild = |Descriptor { dtype, shape, strides, block, offset, requires_grad }: &Descriptor| {
+    let rebuild = |Descriptor { dtype, shape, strides, block, offset, .. }: &Descriptor| {
         if !dlpack::is_known(*dtype) {
             return Err(PyValueError::new_err(format!("a tensor has an element type that torch lacks: {dtype:?}")));
         }
         let (block, alone) = (&mut blocks[*block as usize], views[*block as usize] == 1);
-        let tensor = match block.take() {
+        match block.take() {
             Some(Arrival::Host(memory)) if alone => {
                 // SAFETY: the descriptor has been validated.
-                unsafe { dlpack::make(py, memory, *offset, *dtype, shape, strides) }?
+                unsafe { dlpack::make(py, memory, *offset, *dtype, shape, strides) }
             }
             // Views of one block share one storage, as they did on the sender.
             shared => {
@@ -128,13 +149,9 @@ pub fn rebuild(py: Python<'_>, descriptors: &[Descriptor], blocks: Vec<Arrival>)
                 let like = unsafe { dlpack::make(py, empty, 0, *dtype, &[0], &[1]) }?;
                 let view = hooks(py).view_block.call1(py, (&base, like, shape.to_vec(), strides.to_vec(), offset))?;
                 *block = Some(Arrival::Foreign(Box::new(base)));
-                view
+                Ok(view)
             }
-        };
-        if *requires_grad {
-            tensor.setattr(py, intern!(py, "requires_grad"), true)?;
         }
-        Ok(tensor)
     };
     descriptors.iter().map(rebuild).collect()
 }

@@ -1,0 +1,139 @@
+//! Any value, through Python's C pickler.
+//!
+//! Its `reducer_override` is [`reduce`]. That sets tensors and references aside in tables, and leaves
+//! their index in the pickle. Ordinary objects, which the pickler never asks about, cost nothing extra.
+//!
+//! Each becomes a call of `table(index)`, tensors counting up from 0 and references down from -1. Naming
+//! a global for that would cost each end an import, so the function is entry 0 of the pickle's memo: the
+//! pickler starts with a stand-in there, and a prelude loads the real one as the first out-of-band buffer.
+
+use std::cell::RefCell;
+
+use farcall_link::Buffer;
+use parking_lot::Mutex;
+use pyo3::buffer::PyBuffer;
+use pyo3::exceptions::{PyException, PyRuntimeError};
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyBytes, PyList};
+use pyo3::{IntoPyObjectExt, intern};
+
+use super::memory::Memory;
+use super::{Captured, Received, Tables, is_tensor, push};
+use crate::hooks::hooks;
+use crate::reference::Reference;
+
+/// `NEXT_BUFFER`, or `NONE` in a message with no table; then `MEMOIZE` and `POP`.
+const PRELUDES: [&[u8]; 2] = [b"\x97\x940", b"N\x940"];
+/// A pickler that has written no more than this is kept for the next message.
+const REUSABLE: usize = 64 << 10;
+/// A body this large is unpickled where it lies.
+const UNCOPIED: usize = 16 << 10;
+
+/// A pickler, and the lists to which it appends its output and its out-of-band buffers.
+type Pickler = (Py<PyAny>, Py<PyList>, Py<PyList>);
+
+/// Locked only with the GIL held, so a fork never finds it locked.
+static SPARE_PICKLERS: Mutex<Vec<Pickler>> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// A stack, since pickling may itself make calls.
+    static SENDING: RefCell<Vec<Tables>> = const { RefCell::new(Vec::new()) };
+}
+
+/// The pickle and its out-of-band buffers. What the C pickler refuses gets a second try, by value.
+pub fn encode(value: &Bound<'_, PyAny>, tables: &mut Tables) -> PyResult<(Vec<u8>, Vec<PyBuffer<u8>>)> {
+    let first_refs = tables.refs.len();
+    match pickle(value, false, tables) {
+        Err(error) if error.is_instance_of::<PyException>(value.py()) => {
+            tables.tensors.clear();
+            tables.refs.truncate(first_refs);
+            pickle(value, true, tables)
+        }
+        pickled => pickled,
+    }
+}
+
+fn pickle(value: &Bound<'_, PyAny>, by_value: bool, tables: &mut Tables) -> PyResult<(Vec<u8>, Vec<PyBuffer<u8>>)> {
+    let py = value.py();
+    let prime = |pickler: &Pickler| pickler.0.setattr(py, intern!(py, "memo"), &hooks(py).first_memo);
+    let spare = if by_value { None } else { SPARE_PICKLERS.lock().pop() };
+    let fresh = || {
+        let pickler = hooks(py).new_pickler.call1(py, (by_value,))?.extract(py)?;
+        prime(&pickler).map(|()| pickler)
+    };
+    let pickler = spare.map_or_else(fresh, Ok)?;
+    SENDING.with_borrow_mut(|stack| stack.push(std::mem::take(tables)));
+    let dumped = pickler.0.call_method1(py, intern!(py, "dump"), (value,));
+    *tables = SENDING.with_borrow_mut(Vec::pop).expect("it was pushed above");
+    dumped?;
+    let (chunks, buffers) = (pickler.1.bind(py), pickler.2.bind(py));
+    let mut body = Vec::with_capacity(256);
+    body.extend(PRELUDES[usize::from(tables.tensors.is_empty() && tables.refs.is_empty())]);
+    for chunk in chunks {
+        // The pickler hands on a large bytearray or buffer as it is.
+        let chunk = chunk.cast_into::<PyBytes>().or_else(|other| {
+            PyResult::Ok(PyBytes::new(py, b"").call_method1("join", ([other.into_inner()],))?.cast_into::<PyBytes>()?)
+        })?;
+        body.extend_from_slice(chunk.as_bytes());
+    }
+    let buffers: Vec<_> =
+        buffers.iter().map(|buffer| PyBuffer::get(&buffer.call_method0("raw")?)).collect::<PyResult<_>>()?;
+    if !by_value && buffers.is_empty() && body.len() <= REUSABLE {
+        chunks.del_slice(0, chunks.len())?;
+        prime(&pickler)?;
+        SPARE_PICKLERS.lock().push(pickler);
+    }
+    Ok((body, buffers))
+}
+
+fn with_tables<T>(work: impl FnOnce(&mut Tables) -> T) -> PyResult<T> {
+    SENDING
+        .with_borrow_mut(|stack| stack.last_mut().map(work))
+        .ok_or_else(|| PyRuntimeError::new_err("no message is being made"))
+}
+
+/// The `reducer_override` of farcall's picklers.
+#[pyfunction]
+pub fn reduce(value: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+    let (py, kind) = (value.py(), value.get_type());
+    let hooks = hooks(py);
+    if let Some(reducer) = hooks.reducers.bind(py).get_item(&kind)? {
+        return reducer.call1((value,)).map(Bound::unbind);
+    }
+    if let Ok(reference) = value.cast_exact::<Reference>() {
+        let reference = reference.get().sendable()?;
+        let index = with_tables(|tables| push(&mut tables.refs, reference))?;
+        return (&hooks.table, (-1 - index as isize,)).into_py_any(py);
+    }
+    if !is_tensor(value) {
+        return Ok(py.NotImplemented());
+    }
+    if let Some(captured) = Captured::ordinary(value)? {
+        return (&hooks.table, (with_tables(|tables| push(&mut tables.tensors, captured))?,)).into_py_any(py);
+    }
+    let mut recorder = None;
+    if value.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
+        // Making a recorder runs Python code, which must not find the tables borrowed.
+        let mut recording = with_tables(|tables| tables.recording.take())?;
+        recorder = recording.as_mut().map(|recording| recording.recorder(py)).transpose()?;
+        with_tables(|tables| tables.recording = recording)?;
+    }
+    hooks.reduce_tensor.call1(py, (value, recorder))
+}
+
+/// The unpickler stops at the pickle's end, whatever else `body` holds.
+pub fn decode(py: Python<'_>, body: Buffer, buffers: Vec<Buffer>, received: Received) -> PyResult<Bound<'_, PyAny>> {
+    let body = match body.size() {
+        0..UNCOPIED => PyBytes::new(py, &body).into_any(),
+        _ => Memory(body).into_bound_py_any(py)?,
+    };
+    let Received { tensors: mut table, refs } = received;
+    for reference in refs.into_iter().rev() {
+        table.push(Reference::from(reference).into_py_any(py)?);
+    }
+    let table = (!table.is_empty()).then(|| PyList::new(py, table)?.getattr(intern!(py, "__getitem__")));
+    let buffers = table.into_iter().chain(buffers.into_iter().map(|buffer| Memory(buffer).into_bound_py_any(py)));
+    let buffers = buffers.collect::<PyResult<Vec<_>>>()?;
+    let options = (!buffers.is_empty()).then(|| [(intern!(py, "buffers"), buffers)].into_py_dict(py)).transpose()?;
+    hooks(py).loads.bind(py).call((body,), options.as_ref())
+}

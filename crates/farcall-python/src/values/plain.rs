@@ -1,0 +1,169 @@
+//! Values that hold only Python's basic types and ordinary tensors, as a sequence of [`Token`]s.
+//!
+//! They arrive just as their pickle would. Most arguments and results are such, and entering the
+//! pickler and unpickler costs more than all the rest of a small call.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::{IntoPyObjectExt, ffi};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::malformed;
+use crate::hooks::hooks;
+
+/// Whatever nests deeper, as a cycle does, is left to the pickler.
+const DEPTH: usize = 32;
+
+/// A container's items follow it. Each value from `Text` on gets the next number once it is complete.
+#[derive(Serialize, Deserialize)]
+enum Token<'a> {
+    None,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    /// The earlier value of this number.
+    Again(usize),
+    Text(&'a str),
+    /// So many bytes follow.
+    Bytes(usize),
+    Tuple(usize),
+    List(usize),
+    Dict(usize),
+    /// The message's next tensor.
+    Tensor,
+}
+
+/// The encoding of `value` and the tensors in it, or `None` if it holds anything else.
+pub fn encode<'py>(value: &Bound<'py, PyAny>) -> Option<(Vec<u8>, Vec<Bound<'py, PyAny>>)> {
+    let mut writer = Writer { bytes: Vec::with_capacity(256), tensors: Vec::new(), numbers: Numbers::default() };
+    writer.write(value, DEPTH).map(|()| (writer.bytes, writer.tensors))
+}
+
+/// The numbers of the values that may come again, by address. No Python code runs while a value is
+/// written, so none is freed.
+#[derive(Default)]
+struct Numbers {
+    count: usize,
+    /// The first few, which spares a small message the map.
+    first: SmallVec<[(usize, usize); 8]>,
+    others: FxHashMap<usize, usize>,
+}
+
+impl Numbers {
+    fn find(&self, address: usize) -> Option<usize> {
+        let first = self.first.iter().find(|(known, _)| *known == address);
+        first.map(|(_, number)| number).or_else(|| self.others.get(&address)).copied()
+    }
+
+    fn add(&mut self, address: Option<usize>) {
+        match address {
+            Some(address) if self.first.len() < self.first.inline_size() => self.first.push((address, self.count)),
+            Some(address) => drop(self.others.insert(address, self.count)),
+            None => {}
+        }
+        self.count += 1;
+    }
+}
+
+struct Writer<'py> {
+    bytes: Vec<u8>,
+    tensors: Vec<Bound<'py, PyAny>>,
+    numbers: Numbers,
+}
+
+impl<'py> Writer<'py> {
+    fn put(&mut self, token: Token<'_>) -> Option<()> {
+        postcard::to_io(&token, &mut self.bytes).map(drop).ok()
+    }
+
+    fn write(&mut self, value: &Bound<'py, PyAny>, depth: usize) -> Option<()> {
+        if value.is_none() {
+            return self.put(Token::None);
+        } else if value.is_exact_instance_of::<PyInt>() {
+            return self.put(Token::Int(value.extract().ok()?));
+        } else if let Ok(number) = value.cast_exact::<PyFloat>() {
+            return self.put(Token::Float(number.value()));
+        } else if let Ok(flag) = value.cast_exact::<PyBool>() {
+            return self.put(Token::Bool(flag.is_true()));
+        }
+        // SAFETY: the object is alive. One reference is its container's, and one is the caller's.
+        let shared = (unsafe { ffi::Py_REFCNT(value.as_ptr()) } > 2).then_some(value.as_ptr().addr());
+        if let Some(number) = shared.and_then(|address| self.numbers.find(address)) {
+            return self.put(Token::Again(number));
+        }
+        self.write_object(value, depth.checked_sub(1)?)?;
+        self.numbers.add(shared);
+        Some(())
+    }
+
+    fn write_object(&mut self, value: &Bound<'py, PyAny>, depth: usize) -> Option<()> {
+        if let Ok(text) = value.cast_exact::<PyString>() {
+            self.put(Token::Text(text.to_str().ok()?))
+        } else if value.get_type_ptr().cast() == hooks(value.py()).tensor_type.as_ptr() {
+            self.tensors.push(value.clone());
+            self.put(Token::Tensor)
+        } else if let Ok(items) = value.cast_exact::<PyTuple>() {
+            self.put(Token::Tuple(items.len()))?;
+            items.iter().try_for_each(|item| self.write(&item, depth))
+        } else if let Ok(items) = value.cast_exact::<PyList>() {
+            self.put(Token::List(items.len()))?;
+            items.iter().try_for_each(|item| self.write(&item, depth))
+        } else if let Ok(pairs) = value.cast_exact::<PyDict>() {
+            self.put(Token::Dict(pairs.len()))?;
+            pairs.iter().try_for_each(|(key, item)| self.write(&key, depth).and_then(|()| self.write(&item, depth)))
+        } else {
+            let bytes = value.cast_exact::<PyBytes>().ok()?.as_bytes();
+            self.put(Token::Bytes(bytes.len()))?;
+            self.bytes.extend_from_slice(bytes);
+            Some(())
+        }
+    }
+}
+
+pub fn decode<'py>(py: Python<'py>, bytes: &[u8], tensors: Vec<Py<PyAny>>) -> PyResult<Bound<'py, PyAny>> {
+    let values = Vec::with_capacity(8 + 2 * tensors.len());
+    Reader { py, bytes, tensors: tensors.into_iter(), values }.read(DEPTH)
+}
+
+struct Reader<'a, 'py> {
+    py: Python<'py>,
+    bytes: &'a [u8],
+    tensors: std::vec::IntoIter<Py<PyAny>>,
+    /// By number.
+    values: Vec<Bound<'py, PyAny>>,
+}
+
+impl<'py> Reader<'_, 'py> {
+    fn read(&mut self, depth: usize) -> PyResult<Bound<'py, PyAny>> {
+        let (py, token);
+        (py, (token, self.bytes)) = (self.py, postcard::take_from_bytes(self.bytes).map_err(|_| malformed())?);
+        let value = match token {
+            Token::None => return Ok(py.None().into_bound(py)),
+            Token::Bool(flag) => return flag.into_bound_py_any(py),
+            Token::Int(number) => return number.into_bound_py_any(py),
+            Token::Float(number) => return number.into_bound_py_any(py),
+            Token::Again(number) => return self.values.get(number).cloned().ok_or_else(malformed),
+            Token::Text(text) => PyString::new(py, text).into_any(),
+            Token::Bytes(size) => PyBytes::new(py, self.bytes.split_off(..size).ok_or_else(malformed)?).into_any(),
+            Token::Tuple(count) => PyTuple::new(py, self.items(count, depth)?)?.into_any(),
+            Token::List(count) => PyList::new(py, self.items(count, depth)?)?.into_any(),
+            Token::Dict(count) => {
+                let (pairs, depth) = (PyDict::new(py), depth.checked_sub(1).ok_or_else(malformed)?);
+                (0..count).try_for_each(|_| pairs.set_item(self.read(depth)?, self.read(depth)?))?;
+                pairs.into_any()
+            }
+            Token::Tensor => self.tensors.next().ok_or_else(malformed)?.into_bound(py),
+        };
+        self.values.push(value.clone());
+        Ok(value)
+    }
+
+    /// Takes no memory on the word of `count`.
+    fn items(&mut self, count: usize, depth: usize) -> PyResult<SmallVec<[Bound<'py, PyAny>; 4]>> {
+        let (mut items, depth) = (SmallVec::new(), depth.checked_sub(1).ok_or_else(malformed)?);
+        (0..count).try_for_each(|_| self.read(depth).map(|item| items.push(item)))?;
+        Ok(items)
+    }
+}
