@@ -5,7 +5,7 @@ from farcall.rpc._agent import RpcAgent
 from farcall.rpc._backends import LocalRpcBackendOptions
 from farcall.rpc._calls import remote, rpc_async, rpc_sync
 from farcall.rpc._errors import CallCancelledError, WorkerLostError
-from farcall.rpc._futures import Future, as_completed, collect_all, wait_all
+from farcall.rpc._futures import Future
 from farcall.rpc._group import (
     MembershipEvent,
     all_gather,
@@ -20,6 +20,7 @@ from farcall.rpc._link import LinkInfo, get_link_info
 from farcall.rpc._options import RpcBackendOptions, TensorPipeRpcBackendOptions
 from farcall.rpc._rref import PyRRef, RRef
 from farcall.rpc._shared_memory import SharedMemoryPickler
+from farcall.rpc._waiting import as_completed, collect_all, wait_all
 from farcall.rpc._worker_info import WorkerInfo
 from farcall.rpc.backend_registry import (
     BackendType,
