@@ -23,7 +23,7 @@ import cloudpickle
 from farcall.rpc._lifecycle import init_rpc, shutdown
 from farcall.rpc._options import RpcBackendOptions
 from farcall.serialization._exceptions import describe, rebuild
-from farcall.serialization._pickling import _is_in_main, dumps
+from farcall.serialization._pickling import dumps, is_named_in_main
 
 __all__ = ["launch"]
 
@@ -107,7 +107,7 @@ class _NotebookPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.definitions: dict[str, object] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | FunctionType) and value.__module__ == "__main__" and _is_in_main(value):
+        if isinstance(value, type | FunctionType) and value.__module__ == "__main__" and is_named_in_main(value):
             self.definitions[value.__qualname__] = value
         return super().reducer_override(value)
 

@@ -13,7 +13,7 @@ import torch
 
 from farcall import _native
 
-__all__ = ["REDUCERS", "ByValuePickler", "Reducer", "dumps", "new_pickler"]
+__all__ = ["REDUCERS", "ByValuePickler", "Reducer", "dumps", "is_named_in_main", "new_pickler"]
 
 Reducer = Callable[[Any], Any]
 
@@ -25,7 +25,8 @@ _PROTOCOL = 5
 _OUT_OF_BAND = 4096
 
 
-def _is_in_main(value: Any) -> bool:
+def is_named_in_main(value: Any) -> bool:
+    """Whether a function or class is what its own name gives in `__main__`."""
     found: Any = sys.modules.get("__main__")
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
@@ -36,7 +37,7 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends the functions and classes that cannot be imported by value. Those of `__main__` can be."""
 
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, type | FunctionType) and _is_in_main(value):
+        if isinstance(value, type | FunctionType) and is_named_in_main(value):
             return NotImplemented
         return super().reducer_override(value)
 
