@@ -61,7 +61,7 @@ def test_a_missing_torch_is_named_with_its_remedy(python):
             print(error)
     """)
     assert "farcall.rpc needs torch" in output
-    assert "farcall[torch]" in output
+    assert "pip install torch" in output
 
 
 @pytest.mark.parametrize("build", ["", "hide_torchs_rpc()"], ids=["torch with RPC", "torch without RPC"])

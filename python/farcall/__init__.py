@@ -29,7 +29,7 @@ else:
         except ModuleNotFoundError as error:
             if error.name != "torch":
                 raise
-            advice = f"farcall.{name} needs torch 2.8 or later, which is not installed: pip install 'farcall[torch]'"
+            advice = f"farcall.{name} needs torch 2.8 or later, which is not installed: pip install torch"
             raise ModuleNotFoundError(advice, name="torch") from None
 
     def __dir__() -> list[str]:

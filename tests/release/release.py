@@ -89,9 +89,9 @@ def test_without_torch_the_package_loads_and_what_needs_torch_says_so(wheel, tmp
     programs = install(wheel, tmp_path, torch=False)
     assert "status" in run(programs / "farcall", "--help")
     run(programs / "farcall", "run", "python", "-c", "import farcall._native")
-    assert "farcall[torch]" in run(programs / "python", "-c", "from farcall import rpc", status=1)
+    assert "pip install torch" in run(programs / "python", "-c", "from farcall import rpc", status=1)
     assert "No module named 'torch'" in run(programs / "python", "-c", "import farcall.rpc", status=1)
-    assert "farcall[torch]" in run(programs / "farcall", "status", (tmp_path / "store").as_uri(), status=3)
+    assert "pip install torch" in run(programs / "farcall", "status", (tmp_path / "store").as_uri(), status=3)
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git_url"])
