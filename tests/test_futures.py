@@ -72,6 +72,54 @@ def test_cancel_reaches_an_async_handler(caller, cancel):
         assert future.cancelled()
 
 
+async def wait_with_asyncio(worker):
+    asyncio.get_running_loop().set_debug(True)  # which refuses what another thread does to the loop
+    slow, failing, own = rpc.rpc_async(worker, stall, (5,)), rpc.rpc_async(worker, divmod, (1, 0)), rpc.Future()
+    assert await asyncio.wait([slow, own], timeout=0) == (set(), {slow, own})
+    assert await asyncio.wait([slow, failing], return_when=asyncio.FIRST_EXCEPTION) == ({failing}, {slow})
+    assert isinstance(failing.exception(), ZeroDivisionError)
+    asyncio.get_running_loop().call_soon(threading.Thread(target=own.set_result, args=(1,)).start)
+    assert await asyncio.wait([slow, own], return_when=asyncio.FIRST_COMPLETED) == ({own}, {slow})
+    assert await asyncio.wait([slow, own], timeout=0, return_when=asyncio.FIRST_EXCEPTION) == ({own}, {slow})
+    assert not slow._notices, "a loop of waits would pile them up"
+    task = asyncio.create_task(asyncio.to_thread(post, "resume"))
+    done, pending = await asyncio.wait([slow, own, task])
+    return {future.result() for future in done}, pending, slow.exception()
+
+
+@pytest.mark.parametrize(
+    "run",
+    [lambda: asyncio.run(wait_with_asyncio("w1")), lambda: rpc.rpc_sync("w1", wait_with_asyncio, ("w0",))],
+    ids=["on the program's loop", "in a handler"],
+)
+def test_asyncio_wait_takes_these_futures(caller, run):
+    assert caller.do(run) == ({5, 1, None}, set(), None)
+
+
+def test_a_callback_added_on_a_loop_runs_off_it_unless_it_is_taken_back(caller):
+    async def main():
+        future, emptied, ran = rpc.Future(), rpc.Future(), []
+        for each in (future, emptied):
+            each.add_done_callback(ran.append)
+        thread = future.then(lambda _: threading.get_ident())
+        for each in (future, emptied):
+            assert [each.remove_done_callback(ran.append) for _ in range(2)] == [1, 0]
+            each.set_result(1)
+        assert thread.wait(DEADLINE) != threading.get_ident()
+        assert emptied.then(rpc.Future.value).wait(DEADLINE) == 1
+        return ran
+
+    assert caller.do(lambda: asyncio.run(main())) == []
+
+
+def test_a_collection_can_be_awaited_even_if_it_is_empty(caller):
+    async def collect(count):
+        futures = await rpc.collect_all(rpc.rpc_async("w1", echo, (n,)) for n in range(count))
+        return [future.value() for future in futures]
+
+    assert caller.do(lambda: [asyncio.run(collect(count)) for count in (0, 2)]) == [[], [0, 1]]
+
+
 crowd = asyncio.Barrier(200)
 
 

@@ -29,6 +29,7 @@ _init_stock = torch._C.Future.__init__
 _set_stock_result = torch._C.Future.set_result
 _is_stock_done = torch._C.Future.done
 _NO_DEVICES: list[torch.device] = []
+_NOT_DONE = "the future is not done; call wait() to wait for it"
 _PENDING: Any = object()
 # In place of the thread that runs a future's callbacks, until it has begun.
 _STARTING = -1
@@ -61,7 +62,7 @@ class Future(StockFuture[T]):
     _value: T = _PENDING
     _error: Exception | None = None
     # Set from the first callback until the last has run, so that they run in the order in which they were added.
-    _callbacks: deque[Callable[[], None]] | None = None
+    _callbacks: deque[partial[None]] | None = None
     _runner: int | None = None
     _notices: tuple[Callable[[], object], ...] = ()
 
@@ -89,8 +90,18 @@ class Future(StockFuture[T]):
     def value(self) -> T:
         """What `wait` gives, for a future that is done."""
         if not self.done():
-            raise RuntimeError("the future is not done; call wait() to wait for it")
+            raise RuntimeError(_NOT_DONE)
         return self.wait()
+
+    def result(self) -> T:
+        """`value`, under the name that it has for the rest of what `asyncio.wait` returns."""
+        return self.value()
+
+    def exception(self) -> Exception | None:
+        """What `value` would raise for a future that is done, or None if it succeeded."""
+        if not self.done():
+            raise RuntimeError(_NOT_DONE)
+        return None if self._error is None else duplicate(self._error)
 
     def cancel(self) -> bool:
         """Give up a call, and return whether it was still in flight. The future then raises CallCancelledError.
@@ -127,6 +138,10 @@ class Future(StockFuture[T]):
         It runs on one of farcall's threads and may block, or here and now if the future is done already.
         """
         _check_callable(callback)
+        if getattr(callback, "__module__", None) == "asyncio.tasks":
+            # `asyncio.wait` takes whatever it is given for one of its own futures, and is not safe off its loop.
+            watch(self, _OnLoop(callback, self))
+            return
         with _lock:
             # Set before the outcome is looked at, since `_succeed` does the opposite without the lock.
             idle = self._callbacks is None
@@ -139,6 +154,19 @@ class Future(StockFuture[T]):
             if idle:
                 self._callbacks = None
         _call_logging(callback, self)
+
+    def remove_done_callback(self, callback: Callable[[StockFuture[T]], object]) -> int:
+        """Take back what `add_done_callback` was given, unless it has started. Returns how many were taken back."""
+        with _lock:
+            on_loop = [notice for notice in self._notices if isinstance(notice, _OnLoop) and notice.withdraw(callback)]
+            self._notices = tuple(notice for notice in self._notices if notice not in on_loop)
+            queued = [entry for entry in self._callbacks or () if entry.args[0] == callback]
+            if self._callbacks:
+                for entry in queued:
+                    self._callbacks.remove(entry)
+                if not self._callbacks and self._runner is None:
+                    self._callbacks = None
+        return len(on_loop) + len(queued)
 
     def set_result(self, result: T) -> None:
         """Complete the future with `result`. Completing it a second time raises RuntimeError."""
@@ -160,18 +188,8 @@ class Future(StockFuture[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done():
-            loop = asyncio.get_running_loop()
-            signal = loop.create_future()
-
-            def resolve() -> None:
-                if not signal.done():
-                    signal.set_result(None)
-
-            def wake() -> None:
-                with suppress(RuntimeError):  # The loop may have closed.
-                    loop.call_soon_threadsafe(resolve)
-
-            watch(self, wake)
+            signal = asyncio.get_running_loop().create_future()
+            watch(self, _OnLoop(_resolve, signal))
             try:
                 yield from signal
             except asyncio.CancelledError:
@@ -226,6 +244,34 @@ class Future(StockFuture[T]):
                     return
                 callback = self._callbacks.popleft()
             callback()
+
+
+class _OnLoop:
+    """A notice that has the event loop which is running now call `callback(argument)`, at most once."""
+
+    def __init__(self, callback: Callable[[Any], object], argument: object) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._due: partial[object] | None = partial(callback, argument)
+
+    def __call__(self) -> None:
+        with suppress(RuntimeError):  # The loop may have closed.
+            self._loop.call_soon_threadsafe(self._run)
+
+    def _run(self) -> None:
+        due, self._due = self._due, None
+        if due is not None:
+            due()
+
+    def withdraw(self, callback: object) -> bool:
+        if (due := self._due) is None or due.func != callback:
+            return False
+        self._due = None
+        return True
+
+
+def _resolve(signal: asyncio.Future[None]) -> None:
+    if not signal.done():
+        signal.set_result(None)
 
 
 def _check_callable(callback: object) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from farcall import _current, _native
-from farcall.rpc._futures import Future, StockFuture, watch
+from farcall.rpc._futures import Future, StockFuture, completed, watch
 
 __all__ = ["as_completed", "collect_all", "wait_all"]
 
@@ -55,6 +55,8 @@ def collect_all(futures: Iterable[StockFuture[Any]]) -> StockFuture[list[StockFu
     """A future of the list of `futures`. It is done when they all are, and fails as soon as one of them does."""
     futures = list(futures)
     known = next((future._promise for future in futures if isinstance(future, Future)), None)
+    if not futures and _current.is_active():
+        return completed(_current.native().promise(), futures)
     if known is None:
         return torch._C._collect_all(futures)  # type: ignore[arg-type,return-value]
     collected: Future[list[StockFuture[Any]]] = Future()
