@@ -4,8 +4,10 @@ import collections
 import errno
 import json
 import operator
+import tracemalloc
 from multiprocessing.reduction import ForkingPickler
 
+import numpy as np
 import pytest
 import torch
 from torch.distributed import rpc
@@ -55,6 +57,35 @@ def test_a_torch_function_gives_what_it_gives_locally(caller, make_call):
         assert type(remote) is type(local)
         torch.testing.assert_close(remote, local)
         assert getattr(remote, "requires_grad", None) == getattr(local, "requires_grad", None)
+
+
+def read_only_arrays(rows):
+    grid = np.arange(rows * 6.0).reshape(rows, 2, 3)
+    padded = np.dtype([("a", "i1"), ("b", "f8")], align=True)
+    views = [grid[:], grid.T, grid.transpose(1, 0, 2), grid[::2], grid.astype("M8[s]"), np.ones(rows, padded)]
+    for view in views:
+        view.flags.writeable = False
+    unaligned = np.frombuffer(bytes(rows * 8 + 1), offset=1)
+    return [*views, unaligned, np.broadcast_to(grid, (2, *grid.shape)), np.broadcast_arrays(grid, grid[None])[0]]
+
+
+@pytest.mark.parametrize("rows", [0, 2, 1000])
+def test_a_read_only_array_arrives_writable(caller, rows):
+    @caller.do
+    def _():
+        for sent, received in zip(read_only_arrays(rows), rpc.rpc_sync("w1", read_only_arrays, (rows,)), strict=True):
+            assert received.flags.writeable
+            assert (received.dtype, received.shape, received.tolist()) == (sent.dtype, sent.shape, sent.tolist())
+
+
+def test_a_large_read_only_array_is_not_copied_to_be_sent(caller):
+    @caller.do
+    def _():
+        sent = np.frombuffer(bytes(4_000_000))
+        tracemalloc.start()
+        assert rpc.rpc_sync("w1", operator.attrgetter("flags.writeable"), (sent,))
+        assert tracemalloc.get_traced_memory()[1] < sent.nbytes / 2
+        assert not sent.flags.writeable
 
 
 class OverQuota(Exception):
