@@ -75,6 +75,16 @@ def test_options_apply_and_a_process_group_can_meet_at_the_same_place(cluster):
     assert cluster.worker().do(launch, main, 2, options=options) == [(3, 17), (3, 17)]
 
 
+def test_main_may_be_a_coroutine_and_may_shut_down_itself(cluster):
+    async def main(rank):
+        result = await rpc.rpc_async(1 - rank, abs, (-5 - rank,))
+        if rank == 0:
+            rpc.shutdown()
+        return result
+
+    assert cluster.worker().do(launch, main, 2) == [5, 6]
+
+
 def test_a_script_runs_its_functions_with_the_callees_globals(cluster, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(PROGRAM)

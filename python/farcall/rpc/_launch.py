@@ -1,5 +1,6 @@
 """Starts a group of local workers, and sees to it that none outlives the others' failure or the launcher."""
 
+import asyncio
 import io
 import logging
 import multiprocessing
@@ -11,7 +12,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -20,6 +21,7 @@ from typing import Any, Literal, TypeVar
 
 import cloudpickle
 
+from farcall import _current
 from farcall.rpc._lifecycle import init_rpc, shutdown
 from farcall.rpc._options import RpcBackendOptions
 from farcall.serialization._exceptions import describe, rebuild
@@ -38,7 +40,7 @@ _POLL = 0.1
 
 
 def launch(
-    main: Callable[..., T],
+    main: Callable[..., Coroutine[Any, Any, T]] | Callable[..., T],
     n: int,
     args: Iterable[Any] = (),
     *,
@@ -48,7 +50,8 @@ def launch(
     """Run `main(rank, *args)` in `n` new processes, the workers `worker0`, `worker1`, ..., and return results by rank.
 
     Each calls `init_rpc` before `main` and `shutdown` after it, so a worker whose `main` returns early goes on serving.
-    If one raises or dies, or on Ctrl-C, all are stopped and this raises.
+    `main` may be an `async def`, and may call `shutdown` itself. If one raises or dies, or on Ctrl-C, all are stopped
+    and this raises.
 
     Workers import a script again, so call this under `if __name__ == "__main__":`. From a notebook they get copies of
     `main` and of what it names.
@@ -197,7 +200,10 @@ def _work(pipe: Connection, rank: int, n: int, port: int, inherited: _Job | None
         main, args, options = inherited or _unpack(pipe.recv_bytes())
         init_rpc(name, rank=rank, world_size=n, rpc_backend_options=options)
         result = main(rank, *args)
-        shutdown()
+        if isinstance(result, Coroutine):
+            result = asyncio.run(result)
+        if _current.is_active():
+            shutdown()
         pipe.send_bytes(dumps((True, result)))
     except BaseException as error:
         logging.disable()  # The launcher raises it, so it need not be logged too.
