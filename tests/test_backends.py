@@ -119,6 +119,27 @@ def test_the_local_backend_serves_a_group_of_one_with_no_socket(cluster, choice)
         shut_down(worker)
 
 
+def torchs_agent():
+    return torch.distributed.rpc.api._get_current_rpc_agent()
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["fixed", "dynamic"])
+def test_the_agent_has_what_programs_read_from_torchs(cluster, dynamic):
+    first, second = cluster.group(2, dynamic=dynamic, num_worker_threads=3)
+    second.start(lambda: torchs_agent().store.get("key"))
+
+    @first.do
+    def _():
+        agent = torchs_agent()
+        agent.store.set("key", "value")
+        assert agent.is_static_group is not dynamic
+        assert agent._get_backend_options().num_worker_threads == 3
+        assert agent.get_metrics()["agent.thread_pool_size"] == "3"
+
+    assert second.result() == b"value"
+    shut_down(second, first)
+
+
 def test_the_registry_names_each_mistake(cluster):
     @cluster.worker().do
     def _():

@@ -1,8 +1,11 @@
 """The two built-in backends. They register like any other."""
 
+from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.distributed.constants import default_pg_timeout
 
 from farcall import _native
 from farcall.rpc import backend_registry
@@ -39,7 +42,7 @@ class FarcallAgent(RpcAgent):
         world_size: int | None,
         rpc_backend_options: TensorPipeRpcBackendOptions,
     ) -> None:
-        options = rpc_backend_options
+        options = self._options = rpc_backend_options
         _check_options(options, TensorPipeRpcBackendOptions)
         self._meeting = store if isinstance(store, Meeting) else Meeting.at(store)
         device_maps = {
@@ -69,7 +72,31 @@ class FarcallAgent(RpcAgent):
             raise
 
     def close(self) -> None:
+        vars(self).pop("store", None)
         self._meeting.close()
+
+    # The rest is for programs written for torch, which reach this class as `TensorPipeAgent`.
+
+    @cached_property
+    def store(self) -> Store:
+        """A part of the group's store for the program's own keys."""
+        store = self._meeting.open()
+        if isinstance(store, TCPStore):
+            # A connection serves one operation at a time, and the program's may wait for long.
+            store = TCPStore(
+                store.host, store.port, timeout=timedelta(seconds=self._core.timeout) or default_pg_timeout
+            )
+        return PrefixStore("farcall_program", store)
+
+    @property
+    def is_static_group(self) -> bool:
+        return self._config.world_size is not None
+
+    def get_metrics(self) -> dict[str, str]:
+        return self.get_debug_info()
+
+    def _get_backend_options(self) -> TensorPipeRpcBackendOptions:
+        return self._options
 
 
 class LocalRpcBackendOptions(RpcBackendOptions):
