@@ -1,5 +1,6 @@
 """Remote references to values that are unfinished, or whose holder dies."""
 
+import asyncio
 import os
 import pickle
 import threading
@@ -205,3 +206,44 @@ def test_a_reference_knows_its_owner_and_travels_only_in_calls(caller):
             other.rpc_sync().missing()
         with pytest.raises(AttributeError):
             other.remote().missing()
+
+
+async def fetch(reference):
+    return await reference
+
+
+released = asyncio.Event()
+
+
+async def make_once_released():
+    await released.wait()
+    return Blob.__new__(Blob)
+
+
+async def release_and_compare(reference):
+    waiting = asyncio.ensure_future(reference)
+    asyncio.get_running_loop().call_soon(released.set)
+    return await waiting is reference.local_value()
+
+
+def test_the_owner_awaits_the_value_itself_and_leaves_the_loop_free_to_make_it(caller):
+    assert caller.do(lambda: rpc.rpc_sync("w1", release_and_compare, (rpc.remote("w1", make_once_released),)))
+
+
+@pytest.mark.parametrize("owner", ["w0", "w1"])
+def test_awaiting_a_reference_gives_its_value_or_its_error_and_can_be_given_up(caller, owner):
+    @caller.do
+    def _():
+        with pytest.raises(ZeroDivisionError):
+            asyncio.run(fetch(rpc.remote(owner, divmod, (1, 0))))
+        with pytest.raises(RuntimeError, match=r"RPC ran for more than|RRef creation"):
+            asyncio.run(fetch(rpc.remote(owner, stall, timeout=0.02)))
+        reference = rpc.remote(owner, stall, ([5],))
+        with pytest.raises(TimeoutError):
+            asyncio.run(asyncio.wait_for(reference, 0.01))
+        rpc._set_rpc_timeout(0.02)
+        with pytest.raises(RuntimeError, match="RPC ran for more than"):
+            asyncio.run(fetch(reference))
+        rpc._set_rpc_timeout(20)
+        post("resume")
+        assert asyncio.run(fetch(reference)) == [5]

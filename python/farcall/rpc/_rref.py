@@ -1,8 +1,9 @@
 """Remote references."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Generator
 from functools import partial
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
 import torch
 
@@ -10,6 +11,7 @@ from farcall import _current, _native, autograd
 from farcall.autograd._context import entered
 from farcall.rpc._futures import Future, completed
 from farcall.rpc._options import UNSET_TIMEOUT
+from farcall.rpc._waiting import collect_all
 from farcall.rpc._worker_info import WorkerInfo
 from farcall.serialization._pickling import REDUCERS
 
@@ -29,7 +31,8 @@ class PyRRef(Generic[T]):
     """A reference to a value that stays on one worker, its owner.
 
     The value lives for as long as any live worker holds a reference to it. References can be sent in arguments and
-    results, and in no other way. Once the owner is lost, using one raises WorkerLostError.
+    results, and in no other way. `await reference` gives what `to_here` does. Once the owner is lost, using one
+    raises WorkerLostError.
     """
 
     __slots__ = ("__dict__", "__weakref__", "_handle")
@@ -72,6 +75,17 @@ class PyRRef(Generic[T]):
     def local_value(self) -> T:
         """On the owner: wait for the value, and return it."""
         return self._handle.local_value()  # type: ignore[no-any-return]
+
+    def __await__(self) -> Generator[Any, None, T]:
+        """What `to_here()` gives, without holding a thread. Cancelling the task leaves the value to be made."""
+        here = self.is_owner()
+        fetch = self._inspect(_await_value if here else _fetch_value, (), UNSET_TIMEOUT)
+        try:
+            # The timeout of the `remote` call counts too.
+            yield from cast(Future[Any], collect_all([self._get_future(), fetch])).__await__()
+        finally:
+            fetch.cancel()
+        return self.local_value() if here else cast(T, fetch.value())
 
     def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
         """A proxy whose methods run the value's on the owner, and return their results."""
@@ -144,12 +158,14 @@ class PyRRef(Generic[T]):
 
     def _get_future(self) -> Future[None]:
         """A future of the end of the `remote` call that this reference came from."""
-        if self._creation is None:
-            future: Future[None] = Future()
-            if promise := self._handle.watch_creation(future):
-                future._promise = promise
-            self._creation = future if promise else completed(self._handle.promise(), None)
-        return self._creation
+        # A handle keeps only its latest watcher, so two threads must not both ask.
+        with vars(self).setdefault("_watching", threading.RLock()):
+            if self._creation is None:
+                future: Future[None] = Future()
+                if promise := self._handle.watch_creation(future):
+                    future._promise = promise
+                self._creation = future if promise else completed(self._handle.promise(), None)
+            return self._creation
 
 
 class RRef(PyRRef[T]):
@@ -174,6 +190,14 @@ def wrap(handle: _native.Reference) -> PyRRef[Any]:
     reference: PyRRef[Any] = object.__new__(PyRRef)
     reference._handle = handle
     return reference
+
+
+def _await_value(value: object) -> None:
+    """The owner runs this once the value exists."""
+
+
+def _fetch_value(value: T) -> T:
+    return value
 
 
 def _find_attribute(value: object, name: str) -> str | None:
