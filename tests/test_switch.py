@@ -48,6 +48,7 @@ def test_without_the_switch_farcall_loads_on_demand_and_torch_is_untouched(pytho
         import torch
         assert torch.distributed.rpc.init_rpc.__module__ == "torch.distributed.rpc"
         assert torch.futures.wait_all.__module__ == "torch.futures"
+        assert not hasattr(torch._C.Future.then, "__wrapped__")
     """)
 
 

@@ -10,6 +10,7 @@ import torch
 
 from farcall import _native
 from farcall.channels._registry import Adapter, registered
+from farcall.rpc._carrying import carry_into_stock_callbacks
 from farcall.rpc._options import DEFAULT_THREADS, RpcBackendOptions
 from farcall.rpc._worker_info import Target, WorkerInfo
 
@@ -38,6 +39,7 @@ class Config:
     def __post_init__(self) -> None:
         # The hooks name parts of every layer, so they load only once all of those have.
         import_module("farcall._hooks").connect()
+        carry_into_stock_callbacks()
 
 
 class RpcAgent:

@@ -12,8 +12,8 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.constants import default_pg_timeout
 
 from farcall import _current, _native
-from farcall.rpc import _handlers
 from farcall.rpc._agent import RpcAgent
+from farcall.rpc._event_loop import stop_event_loop
 from farcall.rpc._options import RpcBackendOptions
 from farcall.rpc._store import Meeting, locate
 from farcall.rpc.backend_registry import BackendType, construct_rpc_backend_options, init_backend
@@ -114,7 +114,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
         core.shutdown(graceful, timeout)
     finally:
         if core.is_stopped and _current.deactivate(agent):
-            _handlers.stop_event_loop()
+            stop_event_loop()
             agent.close()
         _native.flush_log()
 
