@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.distributed.autograd as dist_autograd
 from torch import nn
 from torch.distributed import rpc
+from torch.distributed._composable.replicate import replicate
 from torch.nn.parallel import DistributedDataParallel
 
 import farcall
@@ -166,3 +167,31 @@ def test_no_sync_adds_up_within_a_context_until_a_pass_reduces(on_both_trainers)
             dist_autograd.backward(context, [model(batch(rank, 1)).sum()])
             expected = mean_gradients(twin, lambda rank: (twin(batch(rank, 0)) + twin(batch(rank, 1))).sum())
             torch.testing.assert_close(in_context(context, model), expected)
+
+
+class OwnForward(DistributedDataParallel):
+    def forward(self, x):
+        output = self.module(x)
+        self.reducer.prepare_for_backward([])
+        return output
+
+
+@pytest.mark.parametrize("wrap", [replicate, OwnForward])
+def test_other_users_of_the_reducer_give_each_context_its_mean(on_both_trainers, wrap):
+    @on_both_trainers
+    def _(rank):
+        twin = seeded(Branches)
+        model = wrap(copy.deepcopy(twin))
+        with dist_autograd.context() as outer, ThreadPoolExecutor() as threads:
+
+            def between():
+                with dist_autograd.context() as inner:
+                    dist_autograd.backward(inner, [model(batch(rank, 1)).sum()])
+                    return in_context(inner, model)
+
+            loss = model(batch(rank, 0)).sum()
+            inner = threads.submit(between).result()
+            dist_autograd.backward(outer, [loss])
+            for step, found in enumerate([in_context(outer, model), inner]):
+                expected = mean_gradients(twin, lambda of_rank, step=step: twin(batch(of_rank, step)).sum())
+                torch.testing.assert_close(found, expected)

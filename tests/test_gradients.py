@@ -376,3 +376,55 @@ def test_a_reference_starts_a_pass_on_its_owner(caller):
         with dist_autograd.context() as context:
             rpc.remote("w1", torch.dot, (x, x)).backward(context)
             assert dist_autograd.get_gradients(context)[x].tolist() == [2, 2]
+
+
+def weigh(*tensors):
+    return sum(leaf_of(tensor).to_dense() * (index + 1) for index, tensor in enumerate(tensors))
+
+
+def test_tensors_of_several_kinds_in_one_message_each_get_their_own_gradient(caller):
+    @caller.do
+    def _():
+        leaves = [
+            torch.ones(2, requires_grad=True),
+            torch.nn.Parameter(torch.ones(2)),
+            torch.ones(2, requires_grad=True),
+        ]
+        check_against_local(lambda call: call(weigh, leaves[0], torch.ones(2), leaves[1], leaves[2], leaves[0]), leaves)
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_lone_message_is_waited_for_only_when_nothing_else_can_run(caller, number):
+    @caller.do
+    def _():
+        x = torch.ones(1, requires_grad=True)
+
+        def forward(call):
+            y = call(torch.neg, x) * 2
+            y.grad_fn._set_sequence_nr(number)
+            return y + x
+
+        check_against_local(forward, [x])
+
+
+def test_a_local_pass_to_named_inputs_raises_rather_than_leave_out_a_call(caller):
+    @caller.do
+    def _():
+        x, weight = torch.ones(1, requires_grad=True), torch.full((1,), 3.0, requires_grad=True)
+        with dist_autograd.context():
+            result = on_w1(torch.square, x * 2)
+            loss = result * weight + x
+            with pytest.raises(RuntimeError, match="goes through another worker"):
+                torch.autograd.grad(loss, x)
+            with pytest.raises(RuntimeError, match="goes through another worker"):
+                loss.backward(inputs=[weight, x])
+            assert [part.item() for part in torch.autograd.grad(loss, [weight, result])] == [4, 3]
+
+
+def test_backward_takes_torchs_keywords_and_any_iterable(caller):
+    @caller.do
+    def _():
+        x = torch.ones(1, requires_grad=True)
+        with dist_autograd.context() as context:
+            dist_autograd.backward(contextId=context, roots={"loss": on_w1(torch.neg, x)}.values())
+            assert dist_autograd.get_gradients(context)[x] == -1

@@ -131,3 +131,26 @@ def test_a_received_tensor_outlives_its_sender_and_the_agent(cluster, transport,
     sender.kill()
     receiver.do(rpc.shutdown, graceful=False)
     assert receiver.do(spans_after, operation) == [(1, 1), (1, 1)]
+
+
+def test_a_result_that_arrives_in_inference_mode_can_be_trained_on(caller):
+    @caller.do
+    def _():
+        with torch.inference_mode():
+            data = rpc.rpc_sync("w1", torch.ones, (2,))
+            layer = rpc.rpc_async("w1", torch.nn.Linear, (2, 1)).wait()
+            assert torch.is_inference_mode_enabled() and not torch.is_grad_enabled()
+        layer(data).backward()
+        assert layer.weight.grad.tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize(("start", "bytes_left"), [(0, 0), (512, 0), (0, 16), (512, 2048), (0, 4095)])
+def test_a_tensor_whose_storage_has_been_shrunk_is_refused(caller, start, bytes_left):
+    @caller.do
+    def _():
+        tensor = torch.ones(1024)[start:]
+        tensor.untyped_storage().resize_(bytes_left)
+        with pytest.raises(
+            RuntimeError, match=f"needs 4096 bytes of its storage, which has been resized to {bytes_left}"
+        ):
+            rpc.rpc_sync("w1", len, (tensor,))

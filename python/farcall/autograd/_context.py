@@ -1,8 +1,9 @@
 """Contexts, and what programs do with them."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from numbers import Integral
+from typing import ParamSpec
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from farcall import _current, _native
 
 __all__ = ["backward", "close", "context", "entered", "find", "get_gradients", "is_available", "open_context"]
+
+P = ParamSpec("P")
 
 
 def is_available() -> bool:
@@ -26,7 +29,10 @@ def find(context_id: int) -> _native.Context:
 
 def open_context() -> _native.Context:
     if _native.current_context() is not None:
-        raise RuntimeError("Already have an autograd context id for this thread; contexts do not nest")
+        raise RuntimeError(
+            "Already have an autograd context id for this thread; contexts do not nest. The tasks of an event loop "
+            "share its thread, so give each context a thread"
+        )
     opened = _current.native().open_context()
     _native.set_current_context(opened)
     return opened
@@ -65,7 +71,20 @@ class context:
         del self._opened
 
 
-def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = False) -> None:
+def _taking_torchs_keyword(function: Callable[P, None]) -> Callable[P, None]:
+    """torch documents `context_id`, but takes only `contextId`."""
+
+    @functools.wraps(function)
+    def renaming(*args: P.args, **kwargs: P.kwargs) -> None:
+        if "contextId" in kwargs:
+            kwargs["context_id"] = kwargs.pop("contextId")
+        function(*args, **kwargs)
+
+    return renaming
+
+
+@_taking_torchs_keyword
+def backward(context_id: int, roots: Iterable[Tensor], retain_graph: bool = False) -> None:
     """Compute the gradients of the scalars `roots`, on every worker that they depend on, and wait for that.
 
     The gradients add up in the context, not in `.grad`: see `get_gradients`.
@@ -74,8 +93,9 @@ def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = Fals
         RuntimeError: The pass failed on some worker, whose rank and error the message gives.
         WorkerLostError: A worker that it needed is gone.
     """
-    tensors = isinstance(roots, list | tuple) and all(isinstance(root, Tensor) for root in roots)
-    if not (tensors and isinstance(context_id, Integral)):
+    listed = hasattr(roots, "__iter__") and not isinstance(roots, Tensor)
+    roots = list(roots) if listed else []
+    if not (listed and all(isinstance(root, Tensor) for root in roots) and hasattr(context_id, "__index__")):
         raise TypeError("backward(): incompatible function arguments. Give a context id and a list of tensors")
     found = find(context_id)
     if not roots:
@@ -91,7 +111,7 @@ def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = Fals
             raise RuntimeError(f"root {index} is not a real number: its dtype is {root.dtype}")
         if root.grad_fn is None:
             raise RuntimeError(f"root {index} does not have a valid gradient function, since it is a leaf")
-    found.backward(list(roots), bool(retain_graph))
+    found.backward(roots, bool(retain_graph))
 
 
 def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:

@@ -12,7 +12,7 @@ from farcall import _current, _native
 if TYPE_CHECKING:
     from farcall.autograd._pass import Share
 
-__all__ = ["ContextState", "Origin", "Receive", "Recorder", "Stamp", "add_node", "attach", "running", "token"]
+__all__ = ["ContextState", "Origin", "ReceiveNode", "Recorder", "Stamp", "add_node", "attach", "running", "token"]
 
 # A message's Lamport time, and its sender's rank and incarnation.
 Stamp = tuple[int, int, int]
@@ -56,6 +56,8 @@ class ContextState:
         self.lock = threading.Lock()
         # Each DistributedDataParallel module whose gradients the next pass must reduce, and its outputs.
         self.unreduced: dict[Any, list[Tensor]] = {}
+        # For each such module, how many messages had been sent when its last forward began.
+        self.sent_before: dict[Any, int] = {}
 
     @staticmethod
     def record_alone(context: _native.Context, tensor: Tensor) -> "Origin":
@@ -125,6 +127,9 @@ class Receive(Function):
             )
         running.share.give_back(ctx.origin, gradients[0])
         return None, None, None
+
+
+ReceiveNode: Any = Receive._backward_cls
 
 
 class Recorder:

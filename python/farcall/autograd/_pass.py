@@ -22,7 +22,7 @@ from torch.autograd import Function
 from torch.autograd.graph import Node
 
 from farcall import _native
-from farcall.autograd._graph import ContextState, Origin, Receive, Stamp, add_node, running, token
+from farcall.autograd._graph import ContextState, Origin, ReceiveNode, Stamp, add_node, running, token
 from farcall.autograd._leaves import lent
 from farcall.autograd._reentry import watch_checkpoint
 from farcall.autograd._replicas import arm, replicas_of
@@ -32,7 +32,6 @@ __all__ = ["Share"]
 Edge = tuple[Stamp, int]
 
 _Leaf: Any = torch._C._functions.AccumulateGrad
-_ReceiveNode: Any = Receive._backward_cls
 _ENGINE: Any = torch.autograd.Variable._execution_engine
 _hooking = threading.Lock()
 _GATE_NUMBER, _SEND_NUMBER, _LEAST_OTHER_NUMBER = range(3)
@@ -115,7 +114,7 @@ class Share:
                 continue
             if node._sequence_nr() < _LEAST_OTHER_NUMBER:
                 node._set_sequence_nr(_LEAST_OTHER_NUMBER)
-            if type(node) is _ReceiveNode:
+            if type(node) is ReceiveNode:
                 origins.append(node.origin)
                 continue
             watch_checkpoint(node)

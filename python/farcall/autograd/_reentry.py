@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from farcall import _native
 from farcall.autograd._graph import running
+from farcall.autograd._partial import refuse_if_it_crosses
 
 __all__ = ["watch_checkpoint", "watch_engine"]
 
@@ -34,12 +36,17 @@ def _recompute(function: Callable[..., Any], /, *inputs: object, **keywords: obj
 
 @functools.cache
 def watch_engine() -> None:
-    """In any other inner pass Parameters are the model's. The node reads `.grad` of the leaves that it made itself."""
+    """Look at each pass that torch's own functions start, within one of ours or within a context."""
     run = torch.autograd._engine_run_backward
 
     @functools.wraps(run)
     def watched(outputs: tuple[Tensor, ...], *args: Any, **kwargs: Any) -> Any:
-        if running.share is not None and kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() != -1:
+        if running.share is None:
+            # The fourth is the inputs.
+            if len(args) > 3 and args[3] and (context := _native.current_context()):
+                refuse_if_it_crosses(context, outputs, args[3])
+        elif kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() != -1:
+            # Here Parameters are the model's. The node reads `.grad` of the leaves that it made itself.
             running.share.explore_late(outputs, lambda leaf: isinstance(leaf, Parameter))
         return run(outputs, *args, **kwargs)
 

@@ -6,6 +6,7 @@ arms the reducer for one backward pass.
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,33 +25,52 @@ _armed_for: "weakref.WeakKeyDictionary[DistributedDataParallel, int | None]" = w
 
 @functools.cache
 def watch_data_parallel() -> None:
-    forward = DistributedDataParallel.forward
+    """`replicate` runs only the two ends of a forward, and a subclass may run neither."""
+    kind: Any = DistributedDataParallel
+    kind._pre_forward = _watched(kind._pre_forward, begins=True, ends=False)
+    kind._post_forward = _watched(kind._post_forward, begins=False, ends=True)
+    call, watched_call = kind.__call__, _watched(kind.__call__, begins=True, ends=True)
 
-    @functools.wraps(forward)
-    def watched(self: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
-        _armed_for.setdefault(self, None)
+    @functools.wraps(call)
+    def either(module: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        return (call if type(module).forward is kind.forward else watched_call)(module, *args, **kwargs)
+
+    kind.__call__ = either
+
+
+def _watched(method: Callable[..., Any], begins: bool, ends: bool) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def watched(module: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return method(module, *args, **kwargs)
         context = _native.current_context()
-        if context is None or not torch.is_grad_enabled():
-            if torch.is_grad_enabled():
-                _armed_for[self] = None
-            return forward(self, *args, **kwargs)
-        state: ContextState = context.state
-        # A forward resets the reducer, so it must not fall into another context's pass.
-        with claimed(self._module_parameters, _current.native().timeout or None):
-            sent = len(state.sent)
-            output = forward(self, *args, **kwargs)
-            searches = self.find_unused_parameters and not self.static_graph
-            if searches and len(state.sent) != sent:
-                raise RuntimeError(
-                    "DistributedDataParallel with find_unused_parameters=True cannot see through a call, and would "
-                    "take the parameters before it for unused. Turn that off, or wrap each side's layers separately"
-                )
-            if self.require_backward_grad_sync:
-                _armed_for[self] = context.id
-                state.unreduced[self] = list(_find_tensors(output)) if searches else []
+        if context is None:
+            _armed_for[module] = None
+            return method(module, *args, **kwargs)
+        # Each end resets the reducer, so it must not fall into another context's pass.
+        with claimed(module._module_parameters, _current.native().timeout or None):
+            if begins:
+                _armed_for.setdefault(module, None)
+                context.state.sent_before[module] = len(context.state.sent)
+            output = method(module, *args, **kwargs)
+            if ends:
+                _note_forward(module, context, output)
         return output
 
-    DistributedDataParallel.forward = watched  # type: ignore[assignment]
+    return watched
+
+
+def _note_forward(module: DistributedDataParallel, context: _native.Context, output: object) -> None:
+    state: ContextState = context.state
+    searches = module.find_unused_parameters and not module.static_graph
+    if searches and len(state.sent) != state.sent_before.get(module, 0):
+        raise RuntimeError(
+            "DistributedDataParallel with find_unused_parameters=True cannot see through a call, and would "
+            "take the parameters before it for unused. Turn that off, or wrap each side's layers separately"
+        )
+    if module.require_backward_grad_sync:
+        _armed_for[module] = context.id
+        state.unreduced[module] = list(_find_tensors(output)) if searches else []
 
 
 def replicas_of(leaves: set[Tensor]) -> list[DistributedDataParallel]:
