@@ -161,7 +161,7 @@ impl Agent {
     }
 }
 
-/// When a wait of `timeout` that begins now ends.
-pub(crate) fn deadline(timeout: Option<Duration>) -> Option<Instant> {
+/// When a wait of `timeout` that begins now ends, if it ever does.
+pub fn deadline(timeout: Option<Duration>) -> Option<Instant> {
     Instant::now().checked_add(timeout?)
 }

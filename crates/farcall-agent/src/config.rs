@@ -97,8 +97,8 @@ impl Settings {
     }
 
     /// The built-in transports, set up by these settings.
-    pub fn transports(&self) -> Result<Registry<dyn Transport>, Error> {
-        Ok(transport::registry(Tcp::new(self.network.clone()).with_tls(self.tls.clone())))
+    pub fn transports(&self) -> Registry<dyn Transport> {
+        transport::registry(Tcp::new(self.network.clone()).with_tls(self.tls.clone()))
     }
 }
 
@@ -129,19 +129,19 @@ pub struct Config {
 
 impl Config {
     /// torch's defaults, and the built-in transports and channels.
-    pub fn new(name: String, rank: u32, size: Option<u32>, settings: Settings) -> Result<Self, Error> {
-        Ok(Self {
+    pub fn new(name: String, rank: u32, size: Option<u32>, settings: Settings) -> Self {
+        Self {
             name,
             rank,
             size,
             threads: 16,
             timeout: Some(Duration::from_secs(60)),
-            transports: settings.transports()?,
+            transports: settings.transports(),
             channels: channel::registry(),
             devices: Vec::new(),
             device_maps: BTreeMap::new(),
             settings,
-        })
+        }
     }
 }
 

@@ -20,7 +20,7 @@ mod scheduler;
 pub mod status;
 mod trace;
 
-pub use agent::Agent;
+pub use agent::{Agent, deadline};
 pub use autograd::{Context, Graph, Pass};
 pub use call::{Call, Direction, Incoming, Invocation, Outgoing, Reply, Request, Responder};
 pub use config::{Config, Settings};

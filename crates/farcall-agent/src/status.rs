@@ -138,7 +138,7 @@ pub type Answer = (Card, Result<Status, String>);
 pub fn survey(store: Arc<dyn Store>, settings: &Settings, limit: Duration) -> Result<Vec<Answer>, Error> {
     let directory = Directory { store, secret: settings.secret.clone() };
     let cards = listed(&directory).map_err(|error| Error::Start(format!("cannot read the store: {error}")))?;
-    let (host, transports) = (shm::host_id(), settings.transports()?);
+    let (host, transports) = (shm::host_id(), settings.transports());
     let dialer = &Dialer { name: "farcall status", host: &host, secret: &settings.secret, transports: &transports };
     let ask = |(card, sealed): &(Card, bool)| {
         let wrong_secret = "it has another secret; set FARCALL_SECRET or FARCALL_SECRET_FILE as for the workers";

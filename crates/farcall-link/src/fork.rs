@@ -32,16 +32,17 @@ pub fn watch() -> u32 {
     generation()
 }
 
-/// Holds off forks while it lives, so that a child's bits agree with its descriptors.
-struct NoFork;
+/// Holds off forks while it lives, so that no child sees half of a change. Its holder must not wait.
+pub struct NoFork(());
 
 impl NoFork {
-    fn new() -> Self {
+    /// Waits for a fork that is under way.
+    pub fn begin() -> Self {
         watch();
         while GATE.fetch_update(Acquire, Relaxed, |count| (count != FORKING).then(|| count + 1)).is_err() {
             thread::yield_now();
         }
-        Self
+        Self(())
     }
 }
 
@@ -101,20 +102,20 @@ impl<T: AsFd> Private<T> {
 
     /// Opens and marks a descriptor with no fork in between. `open` must not wait.
     pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
-        let _no_fork = NoFork::new();
+        let _no_fork = NoFork::begin();
         open().map(Self::new)
     }
 }
 
 /// A connected pair of Unix sockets that no child keeps.
 pub(crate) fn socket_pair() -> io::Result<(Private<UnixStream>, Private<UnixStream>)> {
-    let _no_fork = NoFork::new();
+    let _no_fork = NoFork::begin();
     UnixStream::pair().map(|(one, other)| (Private::new(one), Private::new(other)))
 }
 
 impl<T: AsFd> Drop for Private<T> {
     fn drop(&mut self) {
-        let _no_fork = NoFork::new();
+        let _no_fork = NoFork::begin();
         let fd = self.0.as_fd().as_raw_fd() as usize;
         if let Some(word) = PRIVATE.get(fd / 64) {
             word.fetch_and(!(1 << (fd % 64)), Relaxed);

@@ -50,6 +50,7 @@ impl<'a> Part<'a> {
     ///
     /// Every run must stay readable for `'a`. The bytes are only ever copied, so a foreign writer
     /// can tear them but do no other harm.
+    #[doc(hidden)]
     pub unsafe fn from_raw(start: *const u8, runs: Runs) -> Self {
         Self { start, runs, owner: None, lifetime: PhantomData }
     }

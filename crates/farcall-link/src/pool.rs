@@ -43,13 +43,24 @@ impl Chunk {
             // SAFETY: the layout's size is not zero.
             return NonNull::new(unsafe { alloc::alloc_zeroed(Self::layout(size)) }).map(|start| Self { start, size });
         }
+        // Only an aligned range can have huge pages, and Linux aligns only some lengths. So more is mapped, and cut.
+        let slack = if size >= HUGE_PAGE { HUGE_PAGE } else { 0 };
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses an unused address.
-        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), size, access, MapFlags::PRIVATE) }.ok()?;
-        #[cfg(target_os = "linux")]
-        if size >= HUGE_PAGE {
-            // SAFETY: the range was just mapped, and this advice changes no contents.
-            let _ = unsafe { mm::madvise(start, size, mm::Advice::LinuxHugepage) };
+        let mapped =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), size.checked_add(slack)?, access, MapFlags::PRIVATE) };
+        let mut start = mapped.ok()?;
+        if slack > 0 {
+            let before = start.addr().next_multiple_of(HUGE_PAGE) - start.addr();
+            // SAFETY: the ranges were just mapped, such a size is a whole number of pages, and the advice changes
+            // no contents.
+            unsafe {
+                let _ = mm::munmap(start, before);
+                start = start.byte_add(before);
+                let _ = mm::munmap(start.byte_add(size), slack - before);
+                #[cfg(target_os = "linux")]
+                let _ = mm::madvise(start, size, mm::Advice::LinuxHugepage);
+            }
         }
         NonNull::new(start.cast()).map(|start| Self { start, size })
     }
@@ -117,11 +128,13 @@ impl Pool {
     }
 
     /// Bytes that are kept for reuse.
+    #[doc(hidden)]
     pub fn cached(&self) -> usize {
         self.0.lock().bytes
     }
 
     /// Frees the memory that has not been needed since the last trim.
+    #[doc(hidden)]
     pub fn trim(&self) {
         let mut freed = Vec::new();
         let mut shelves = self.0.lock();
@@ -135,6 +148,7 @@ impl Pool {
     }
 
     /// Frees everything, and keeps nothing from now on.
+    #[doc(hidden)]
     pub fn close(&self) {
         let _freed = std::mem::replace(&mut *self.0.lock(), Shelves { closed: true, ..Shelves::default() });
     }

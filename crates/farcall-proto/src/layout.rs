@@ -142,9 +142,11 @@ pub fn plan(views: &[View]) -> Plan {
     let mut plan =
         Plan { blocks: Vec::with_capacity(views.len()), placements: vec![Placement::default(); views.len()] };
     let mut order: SmallVec<[usize; 8]> = (0..views.len()).collect();
-    order.sort_unstable_by_key(|&index| {
-        let view = &views[index];
-        (view.visible() == 0, view.space, view.start, view.item_size, &view.shape, &view.strides)
+    order.sort_unstable_by(|&a, &b| {
+        let (a, b) = (&views[a], &views[b]);
+        let place = |view: &View| (view.shape.contains(&0), view.space, view.start);
+        let form = || (a.item_size, &a.shape, &a.strides).cmp(&(b.item_size, &b.shape, &b.strides));
+        place(a).cmp(&place(b)).then_with(form)
     });
     let mut rest = order.as_slice();
     while let Some(&first) = rest.first() {
@@ -158,7 +160,7 @@ pub fn plan(views: &[View]) -> Plan {
         }
         let crossing;
         (crossing, rest) = rest.split_at(count);
-        if is_dense(views, crossing) || all_same(views, crossing) {
+        if all_same(views, crossing) || is_dense(views, crossing) {
             plan.place(views, crossing);
         } else {
             sharing(views, crossing).iter().for_each(|group| plan.place(views, group));

@@ -1,14 +1,13 @@
 //! The agent's methods, and how a Python call becomes a request.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use compact_str::CompactString;
-use farcall_agent::{Agent, Call, Change, Direction, Error, Event, Invocation, Ref, Target};
+use farcall_agent::{Agent, Call, Change, Direction, Error, Event, Invocation, Ref, Target, deadline};
 use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
-use farcall_proto::envelope::GATHER;
-use farcall_proto::envelope::{Format, Op};
+use farcall_proto::envelope::{Format, GATHER, Op};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
@@ -320,7 +319,7 @@ impl PyAgent {
         names: Option<Vec<String>>,
         timeout: Seconds,
     ) -> PyResult<Vec<(String, Py<PyAny>)>> {
-        let deadline = timeout.or_none().and_then(|timeout| Instant::now().checked_add(timeout));
+        let deadline = deadline(timeout.or_none());
         let deposit = |key: &str, to| {
             attach(|py| self.deposit(key, to, value.bind(py), timeout.or_default(&self.0)).map_err(interrupt_with))
         };

@@ -50,7 +50,7 @@ impl Options {
             settings.peer_timeout =
                 valid.ok_or_else(|| PyValueError::new_err(format!("peer_timeout must be positive, not {seconds}")))?;
         }
-        let mut config = Config::new(self.name, self.rank, self.world_size, settings).or_raise(py)?;
+        let mut config = Config::new(self.name, self.rank, self.world_size, settings);
         (config.threads, config.timeout) = (self.threads, self.timeout.or_none());
         let bad =
             |option: &'static str| move |error: RegistryError| PyValueError::new_err(format!("{option}: {error}"));

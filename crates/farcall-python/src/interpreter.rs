@@ -87,9 +87,11 @@ pub fn is_main_thread() -> bool {
     unsafe { libc::syscall(libc::SYS_gettid) == libc::c_long::from(libc::getpid()) }
 }
 
-/// Runs pending signal handlers. Returns whether one raised, and keeps that for `take_interruption`.
+/// Runs pending signal handlers. Returns whether one raised, and keeps that for `take_interruption`. A wait
+/// in a finalizer is interrupted once the interpreter is exiting, since `attach` would hang the exit itself.
 pub fn check_signals() -> bool {
-    attach(|py| py.check_signals()).map_err(|error| INTERRUPTION.set(Some(error))).is_err()
+    let _guard = ExitGuard::new();
+    Python::try_attach(|py| py.check_signals().map_err(|error| INTERRUPTION.set(Some(error))).is_err()).unwrap_or(true)
 }
 
 /// Keeps an exception that has to cross the agent as `Error::Interrupted`.

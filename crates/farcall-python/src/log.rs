@@ -22,7 +22,8 @@ const MOST_QUEUED: usize = 1024;
 /// One of Python's levels, and the text.
 type Line = (u8, String);
 
-/// The records, and the fork generation of the thread that is draining them.
+/// The records, and the fork generation of the thread that is draining them. It is locked only with the
+/// GIL held or forks held off, so a child never finds it locked.
 static QUEUE: Mutex<(VecDeque<Line>, Option<u32>)> = Mutex::new((VecDeque::new(), None));
 
 struct ToPython;
@@ -41,7 +42,11 @@ impl Subscriber for ToPython {
         };
         let mut text = String::new();
         event.record(&mut |_: &Field, value: &dyn Debug| text += &format!("{value:?}"));
-        let (records, drainer) = &mut *QUEUE.lock();
+        let (_no_fork, (records, drainer)) = (fork::NoFork::begin(), &mut *QUEUE.lock());
+        // What the parent of a fork had queued is its own to log.
+        if drainer.is_some_and(|generation| generation != fork::generation()) {
+            records.clear();
+        }
         if records.len() < MOST_QUEUED {
             records.push_back((level, text));
         }
@@ -67,8 +72,10 @@ pub fn install() {
 /// Logs the queued records now.
 #[pyfunction]
 pub fn flush_log(py: Python<'_>) -> PyResult<()> {
-    let (records, _) = std::mem::take(&mut *QUEUE.lock());
-    for (level, text) in records {
+    let (records, drainer) = std::mem::take(&mut *QUEUE.lock());
+    for (level, text) in
+        records.into_iter().filter(|_| drainer.is_none_or(|generation| generation == fork::generation()))
+    {
         py.import("logging")?.call_method1("getLogger", ("farcall",))?.call_method1("log", (level, "%s", text))?;
     }
     Ok(())

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farcall_agent::{Agent, Call, Error, Notify, Reply};
+use farcall_agent::{Agent, Call, Error, Notify, Reply, deadline};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyKeyboardInterrupt, PyRuntimeError};
 use pyo3::intern;
@@ -169,8 +169,7 @@ pub fn wait_all(py: Python<'_>, promises: Vec<Bound<'_, Promise>>, timeout: Opti
     let _guard = ExitGuard::new();
     let _range = Range::open(py, || "rpc_wait".into());
     let promises: SmallVec<[&Arc<Shared>; 1]> = promises.iter().map(|promise| &promise.get().0).collect();
-    let deadline =
-        timeout.and_then(|seconds| Instant::now().checked_add(Duration::try_from_secs_f64(seconds.max(0.0)).ok()?));
+    let deadline = deadline(timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok()));
     if promises.iter().any(|promise| promise.agent.is_inherited()) {
         return Err(PyRuntimeError::new_err("a forked child cannot wait for a future of its parent's"));
     }

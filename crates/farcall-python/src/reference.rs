@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use farcall_agent::{Agent, Call, Error, Invocation, Outgoing, Ref};
+use farcall_agent::{Agent, Call, Error, Invocation, Outgoing, Ref, deadline};
 use farcall_proto::envelope::Op;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -160,7 +160,7 @@ impl Reference {
         self.check(py, ACTION)?;
         let (agent, handle) = (self.agent(), self.handle());
         let timeout = timeout.or_default(agent);
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let deadline = deadline(timeout);
         if self.is_owner() {
             return self.value_here(py, deadline, ACTION);
         }

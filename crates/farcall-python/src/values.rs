@@ -148,8 +148,11 @@ impl Encoder<'_> {
     pub fn encode(self, value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
         let (Self { agent, format, direction, scope, subject }, mut buffers) = (self, Vec::new());
         let recorded_in = scope.as_ref().filter(|(_, recording)| *recording);
-        let recording = recorded_in
-            .map(|(context, _)| Recording { context: PyContext::new(agent, context), direction, recorder: None });
+        let recording = recorded_in.map(|(context, _)| Recording {
+            context: PyContext::new(agent, context),
+            direction,
+            recorder: None,
+        });
         let mut tables = Tables { tensors: Vec::new(), refs: subject.into_iter().cloned().collect(), recording };
         let mut body;
         if format == Format::Packed {
@@ -228,7 +231,12 @@ pub fn decode<'py>(py: Python<'py>, agent: &Agent, mut message: Incoming) -> PyR
     value
 }
 
-fn rebuild<'py>(py: Python<'py>, agent: &Agent, message: Incoming, blocks: Vec<Arrival>) -> PyResult<Bound<'py, PyAny>> {
+fn rebuild<'py>(
+    py: Python<'py>,
+    agent: &Agent,
+    message: Incoming,
+    blocks: Vec<Arrival>,
+) -> PyResult<Bound<'py, PyAny>> {
     let mut received = Received { tensors: tensors::rebuild(py, &message.tensors, blocks)?, refs: message.refs };
     let trailer = match message.format {
         Format::Packed => None,

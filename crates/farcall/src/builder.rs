@@ -33,7 +33,7 @@ pub(crate) fn variable<T: FromStr>(name: &str) -> Result<T, Error> {
 impl<C: Codec> Builder<C> {
     /// As [`Worker::builder`], for any codec: `Builder::<Json>::new("w0", 0)`.
     pub fn new(name: impl Into<String>, rank: u32) -> Self {
-        let config = Settings::from_env().and_then(|settings| Config::new(name.into(), rank, None, settings));
+        let config = Settings::from_env().map(|settings| Config::new(name.into(), rank, None, settings));
         Self { config: config.map_err(convert), channel_order: None, handlers: Handlers::new() }
     }
 

@@ -4,9 +4,8 @@ use std::any::{Any, type_name};
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::Instant;
 
-use farcall_agent::{Ref, Value};
+use farcall_agent::{Ref, Value, deadline};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::codec::Codec;
@@ -60,7 +59,7 @@ impl<T> RRef<T> {
     where
         T: Send + Sync + 'static,
     {
-        let deadline = self.handle.agent().timeout().and_then(|timeout| Instant::now().checked_add(timeout));
+        let deadline = deadline(self.handle.agent().timeout());
         let kept = Kept::of(self.handle.await_value(deadline).map_err(convert)?);
         let wrong = |_| Error::Value(format!("the reference is to {}, not {}", kept.type_name, type_name::<T>()));
         kept.value.clone().downcast().map_err(wrong)

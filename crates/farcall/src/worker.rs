@@ -3,11 +3,10 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use farcall_agent::{Agent, Invocation, Outgoing};
-use farcall_proto::envelope::GATHER;
-use farcall_proto::envelope::{Format, Op};
+use farcall_agent::{Agent, Invocation, Outgoing, deadline};
+use farcall_proto::envelope::{Format, GATHER, Op};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -158,8 +157,7 @@ impl<C: Codec> Worker<C> {
             let (message, timeout) = (arguments.outgoing(), self.timeout);
             self.agent.start(Invocation { to, op: Op::Service, function: GATHER.into(), message, timeout })
         };
-        let deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        self.agent.gather(None, deadline, deposit).map(drop).map_err(convert)
+        self.agent.gather(None, deadline(self.timeout), deposit).map(drop).map_err(convert)
     }
 
     /// Leaves the group gracefully, however long that takes, and serves calls meanwhile.

@@ -157,11 +157,13 @@ impl Agent {
             && (message.blocks.is_empty() || (message.blocks.iter().all(plain) && self.is_plain(&peer)))
     }
 
+    /// Whether host memory goes to `peer` as it is, in requests and replies alike.
     fn is_plain(&self, peer: &Peer) -> bool {
         let is_basic = |direction| {
             self.route(peer, direction, &Device::CPU).is_ok_and(|(_, channel)| channel.name() == Basic::NAME)
         };
-        is_basic(Direction::Request) && is_basic(Direction::Reply)
+        peer.card.get().is_some()
+            && *peer.plain.get_or_init(|| is_basic(Direction::Request) && is_basic(Direction::Reply))
     }
 
     /// The channels that this worker and `peer` both have, best first.
@@ -257,7 +259,15 @@ impl Agent {
             trailing: Vec::new(),
         };
         packed.parts.extend([body].into_iter().chain(buffers));
+        let plain = !blocks.is_empty() && self.is_plain(peer);
         for ((block, source, size), index) in blocks.into_iter().zip(0..) {
+            let block = match block {
+                Block::Host(part) if plain => {
+                    packed.parts.push(part);
+                    continue;
+                }
+                block => block,
+            };
             let (target, channel) = self.route(peer, direction, &source)?;
             let route = Route { source, target, size };
             let shipment = channel

@@ -171,7 +171,7 @@ impl Agent {
         dialer.dial(card, purpose, limit, watch).map_err(|error| {
             // The card may be left from a job with other settings. A transport that was filtered out can tell.
             let DialError::Incompatible(_) = error else { return error };
-            let Ok(transports) = &self.config.settings.transports() else { return error };
+            let transports = &self.config.settings.transports();
             match (Dialer { transports, ..dialer }).dial(card, &Purpose::Probe, CONNECT.min(limit), watch) {
                 Err(absent @ DialError::Absent(_)) => absent,
                 _ => error,

@@ -29,6 +29,8 @@ pub(crate) struct Peer {
     pub connection: Mutex<Connection>,
     /// The channels that both have, best first.
     pub channels: OnceLock<Vec<Arc<dyn Channel>>>,
+    /// Whether the basic channel serves host memory in both directions.
+    pub plain: OnceLock<bool>,
     pub linked: AtomicBool,
     /// Whether a write to it is a system call, and so worth sharing among messages.
     pub costly_writes: AtomicBool,
@@ -62,6 +64,7 @@ impl Peer {
             cancelled: Mutex::default(),
             connection: Mutex::default(),
             channels: OnceLock::new(),
+            plain: OnceLock::new(),
             linked: AtomicBool::new(false),
             costly_writes: AtomicBool::new(false),
             heard: AtomicBool::new(false),

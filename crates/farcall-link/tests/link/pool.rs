@@ -20,6 +20,13 @@ fn buffers_have_their_length_are_aligned_and_do_not_overlap() {
 }
 
 #[test]
+fn a_large_buffer_of_any_length_starts_on_a_huge_page() {
+    let buffers =
+        [2 * MIB, 2 * MIB + 1, 3 * MIB, 7 * MIB - 1].map(|length| Pool::default().copy(&pattern(length, 0)).unwrap());
+    assert_eq!(buffers.map(|buffer| buffer.as_raw().addr() % (2 * MIB)), [0; 4]);
+}
+
+#[test]
 fn memory_is_reused_for_a_similar_length() {
     let pool = Pool::default();
     drop(pool.copy(&pattern(MIB, 1)));

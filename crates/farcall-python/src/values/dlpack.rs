@@ -149,9 +149,8 @@ pub unsafe fn make(
         shape_and_strides,
         _memory: memory,
     }));
-    // SAFETY: `owner` does not move again, and the deleter frees it. If torch refuses the tensor, which
-    // it does only for an unknown dtype, whether it has called the deleter depends on its version, so
-    // `is_known` keeps such dtypes from coming here.
+    // SAFETY: `owner` does not move again, and the deleter frees it. torch refuses a tensor only for an unknown
+    // dtype, and then without calling the deleter, so `is_known` keeps those from coming here to leak.
     unsafe {
         let (DataType { code, bits, lanes }, numbers) = (dtype, (*owner).shape_and_strides.as_ptr());
         let (dimensions, strides) = (shape.len() as i32, numbers.add(shape.len()));

@@ -166,7 +166,7 @@ impl Backend for Native {
             let loaded = Tls::load(certificate, key, authority);
             settings.tls = Some(loaded.map_err(|error| Error::Start(error.to_string()))?);
         }
-        config.transports = settings.transports().map_err(convert)?;
+        config.transports = settings.transports();
         for transport in self.transports {
             config.transports.register(transport).map_err(|error| Error::Start(format!("transport {error}")))?;
         }

@@ -38,7 +38,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 ///
 /// It connects on first use, and again after an error. Keys are limited to 8 KiB and values to 8 MiB.
 /// The server does not say whether an exchange took place, so `compare_set` says whether the key now has
-/// the value.
+/// the value. It is also true of a missing key if `value` is the one expected, since the server echoes that.
 ///
 /// ```no_run
 /// use farcall::store::{Store, TcpStore};
