@@ -55,7 +55,7 @@ impl Captured {
         let Some((dtype, device, view)) = found else { return Ok(None) };
         let conjugate = dtype.code == 5 && tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?;
         let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
-        if conjugate || !lies_within(tensor, &view, &storage)? {
+        if conjugate || !lies_within(&view, &device, &storage)? {
             return Ok(None);
         }
         let requires_grad = tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
@@ -82,11 +82,11 @@ impl Captured {
 }
 
 /// A storage can be shrunk under its tensors, as FSDP does to parameters that are not in use.
-fn lies_within(tensor: &Bound<'_, PyAny>, view: &View, storage: &Bound<'_, PyAny>) -> PyResult<bool> {
-    let py = tensor.py();
+fn lies_within(view: &View, device: &Device, storage: &Bound<'_, PyAny>) -> PyResult<bool> {
     let Some(span @ 1..) = span(&view.shape, &view.strides, view.item_size) else { return Ok(true) };
-    let offset: u64 = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
-    Ok(offset * view.item_size + span <= storage.call_method0(intern!(py, "nbytes"))?.extract()?)
+    let on_host = *device == Device::CPU;
+    let first = if on_host { storage.call_method0(intern!(storage.py(), "data_ptr"))?.extract()? } else { 0 };
+    Ok(view.start >= first && view.start - first + span <= storage.len()? as u64)
 }
 
 /// Adds the blocks and descriptors of `tensors` to a message.
