@@ -3,6 +3,7 @@
 PYTHON ?= python3.11
 OTHER_PYTHON ?= python3.13
 BIN := .venv/bin
+MANIFESTS := Cargo.toml benchmarks/rust/Cargo.toml fuzz/Cargo.toml
 # pyo3 builds against the interpreter that it finds, and builds again whenever that changes.
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
@@ -57,14 +58,16 @@ conformance: build
 	$(BIN)/python tests/conformance/run.py $(ARGS)
 
 lint: .venv/installed
-	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	set -e; for manifest in $(MANIFESTS); do \
+		cargo fmt --manifest-path $$manifest --all --check; \
+		cargo clippy --manifest-path $$manifest --target-dir target --locked --workspace --all-targets -- -D warnings; \
+	done
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
 format: .venv/installed
-	cargo fmt --all
+	set -e; for manifest in $(MANIFESTS); do cargo fmt --manifest-path $$manifest --all; done
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
