@@ -1,6 +1,7 @@
 """DistributedDataParallel inside a context."""
 
 import copy
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -176,7 +177,12 @@ class OwnForward(DistributedDataParallel):
         return output
 
 
-@pytest.mark.parametrize("wrap", [replicate, OwnForward])
+def compiled(module):
+    warnings.filterwarnings("error", "Dynamo does not know how to trace")
+    return torch.compile(DistributedDataParallel(module), backend="eager")
+
+
+@pytest.mark.parametrize("wrap", [replicate, OwnForward, compiled])
 def test_other_users_of_the_reducer_give_each_context_its_mean(on_both_trainers, wrap):
     @on_both_trainers
     def _(rank):

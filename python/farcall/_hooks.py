@@ -33,6 +33,7 @@ def connect() -> None:
         SimpleNamespace(
             tensor_type=torch.Tensor,
             plain_dtypes=_tensors.PLAIN_DTYPES,
+            strided=torch.strided,
             to_dlpack=torch._C._to_dlpack,
             from_dlpack=torch._C._from_dlpack,
             reduce_tensor=_tensors.reduce_tensor,

@@ -103,7 +103,7 @@ impl Op {
 /// How a message's body is encoded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Format {
-    /// A Python pickle.
+    /// A pickle, or a shorter form of one, which only a Python worker can read.
     #[default]
     Pickle,
     /// MessagePack, which any worker can read.

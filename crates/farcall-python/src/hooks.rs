@@ -8,6 +8,7 @@ use pyo3::types::{PyDict, PyFrozenSet, PyTuple, PyType};
 pub struct Hooks {
     pub tensor_type: Py<PyType>,
     pub plain_dtypes: Py<PyFrozenSet>,
+    pub strided: Py<PyAny>,
     pub to_dlpack: Py<PyAny>,
     pub from_dlpack: Py<PyAny>,
     pub reduce_tensor: Py<PyAny>,

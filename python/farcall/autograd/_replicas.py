@@ -39,7 +39,6 @@ def watch_data_parallel() -> None:
 
 
 def _watched(method: Callable[..., Any], begins: bool, ends: bool) -> Callable[..., Any]:
-    @functools.wraps(method)
     def watched(module: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return method(module, *args, **kwargs)
@@ -57,7 +56,15 @@ def _watched(method: Callable[..., Any], begins: bool, ends: bool) -> Callable[.
                 _note_forward(module, context, output)
         return output
 
-    return watched
+    # `torch.compile` would warn of each native call in there. It must be able to trace through the Python reducer,
+    # which has post-accumulate hooks and needs no watching.
+    uncompiled = torch._disable_dynamo(watched, recursive=False)
+
+    @functools.wraps(method)
+    def entry(module: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        return (method if module._use_python_reducer else uncompiled)(module, *args, **kwargs)
+
+    return entry
 
 
 def _note_forward(module: DistributedDataParallel, context: _native.Context, output: object) -> None:

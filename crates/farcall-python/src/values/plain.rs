@@ -74,6 +74,7 @@ struct Writer<'py> {
 }
 
 impl<'py> Writer<'py> {
+    #[inline]
     fn put(&mut self, token: Token<'_>) -> Option<()> {
         postcard::to_io(&token, &mut self.bytes).map(drop).ok()
     }
@@ -160,9 +161,10 @@ impl<'py> Reader<'_, 'py> {
         Ok(value)
     }
 
-    /// Takes no memory on the word of `count`.
     fn items(&mut self, count: usize, depth: usize) -> PyResult<SmallVec<[Bound<'py, PyAny>; 4]>> {
-        let (mut items, depth) = (SmallVec::new(), depth.checked_sub(1).ok_or_else(malformed)?);
+        // A false count gets little memory.
+        let (mut items, depth) =
+            (SmallVec::with_capacity(count.min(1 << 16)), depth.checked_sub(1).ok_or_else(malformed)?);
         (0..count).try_for_each(|_| self.read(depth).map(|item| items.push(item)))?;
         Ok(items)
     }

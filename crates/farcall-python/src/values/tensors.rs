@@ -1,6 +1,8 @@
 //! Dense tensors as blocks and descriptors, and back.
 
 use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use farcall_agent::Outgoing;
 use farcall_link::Part;
@@ -47,7 +49,7 @@ impl Captured {
         if !hooks.plain_dtypes.bind(py).contains(dtype)? || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
             return Ok(None);
         }
-        let found = match dlpack::read(tensor) {
+        let found = match read_on_host(tensor)? {
             Some((dtype, view)) => Some((dtype, Device::CPU, view)),
             None if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? => None,
             None => Self::locate(tensor)?,
@@ -79,6 +81,24 @@ impl Captured {
         };
         Ok(dlpack::read(&like).map(|(dtype, _)| (dtype, device, view(dtype))))
     }
+}
+
+/// DLPack takes a millisecond to refuse a sparse or meta tensor, and asking first costs every other tensor a
+/// fifth more. So a process asks only once it has met one that is not dense host memory.
+fn read_on_host(tensor: &Bound<'_, PyAny>) -> PyResult<Option<(DataType, View)>> {
+    static WARY: AtomicBool = AtomicBool::new(false);
+    let py = tensor.py();
+    if WARY.load(Relaxed)
+        && !(tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?
+            && tensor.getattr(intern!(py, "layout"))?.is(&hooks(py).strided))
+    {
+        return Ok(None);
+    }
+    let found = dlpack::read(tensor);
+    if found.is_none() {
+        WARY.store(true, Relaxed);
+    }
+    Ok(found)
 }
 
 /// A storage can be shrunk under its tensors, as FSDP does to parameters that are not in use.
