@@ -14,6 +14,8 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[2]
 CASES = ["failures", "functions", "gradients", "lifecycle", "references", "scheduling", "tensors", "two_hosts"]
+# These lean on private parts of torch.
+CASES += ["data_parallel", "futures", "plain_values", "training"]
 
 
 def run(*command, cwd=None, status=0):
