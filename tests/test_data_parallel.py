@@ -201,3 +201,25 @@ def test_other_users_of_the_reducer_give_each_context_its_mean(on_both_trainers,
             for step, found in enumerate([in_context(outer, model), inner]):
                 expected = mean_gradients(twin, lambda of_rank, step=step: twin(batch(of_rank, step)).sum())
                 torch.testing.assert_close(found, expected)
+
+
+def test_a_first_pass_may_fall_within_another_contexts_forward_under_replicate(on_both_trainers):
+    @on_both_trainers
+    def _(rank):
+        twin = seeded(Branches)
+        model = replicate(copy.deepcopy(twin))
+
+        def train(step):
+            with dist_autograd.context() as context:
+                dist_autograd.backward(context, [model(batch(rank, step)).sum()])
+                return in_context(context, model)
+
+        def interrupt(*_):
+            hook.remove()
+            with ThreadPoolExecutor() as threads:
+                threads.submit(train, 0).result()
+
+        hook = model.first.register_forward_hook(interrupt)
+        for step in (1, 2, 3):
+            expected = mean_gradients(twin, lambda of_rank, step=step: twin(batch(of_rank, step)).sum())
+            torch.testing.assert_close(train(step), expected)

@@ -421,6 +421,32 @@ def test_a_local_pass_to_named_inputs_raises_rather_than_leave_out_a_call(caller
             assert [part.item() for part in torch.autograd.grad(loss, [weight, result])] == [4, 3]
 
 
+def test_a_local_pass_tells_what_was_sent_from_what_lies_beside_it(caller):
+    @caller.do
+    def _():
+        sent, kept = torch.ones(2, requires_grad=True).chunk(2)
+        sparse, weight = torch.eye(2).to_sparse().requires_grad_(), torch.nn.Parameter(torch.ones(1))
+        with dist_autograd.context():
+            loss = on_w1(torch.neg, sent) + kept * 5 + torch.sparse.sum(sparse)
+            found = torch.autograd.grad(loss, [kept, sparse])
+            assert found[0] == 5 and found[1].to_dense().equal(torch.eye(2))
+            with pytest.raises(RuntimeError, match="goes through another worker"):
+                torch.autograd.grad(on_w1(echo, weight) + weight, weight)
+
+
+def test_a_parameter_with_two_accumulators_gets_the_gradient_of_both(caller):
+    @caller.do
+    def _():
+        layer, x = torch.nn.Linear(1, 1, bias=False), torch.ones(1)
+
+        def forward():
+            first = layer(x)
+            layer.double().float()
+            return on_w1(torch.add, first, layer(10 * x))
+
+        assert gradients_of(forward)[layer.weight] == 11 and layer.weight.grad is None
+
+
 def test_backward_takes_torchs_keywords_and_any_iterable(caller):
     @caller.do
     def _():

@@ -15,7 +15,7 @@ import pytest
 CHECKOUT = Path(__file__).parents[2]
 CASES = ["failures", "functions", "gradients", "lifecycle", "references", "scheduling", "tensors", "two_hosts"]
 # These lean on private parts of torch.
-CASES += ["data_parallel", "futures", "plain_values", "training"]
+CASES += ["carrying", "data_parallel", "futures", "plain_values", "training"]
 
 
 def run(*command, cwd=None, status=0):

@@ -42,7 +42,8 @@ impl Subscriber for ToPython {
         };
         let mut text = String::new();
         event.record(&mut |_: &Field, value: &dyn Debug| text += &format!("{value:?}"));
-        let (_no_fork, (records, drainer)) = (fork::NoFork::begin(), &mut *QUEUE.lock());
+        let _no_fork = fork::NoFork::begin();
+        let (records, drainer) = &mut *QUEUE.lock();
         // What the parent of a fork had queued is its own to log.
         if drainer.is_some_and(|generation| generation != fork::generation()) {
             records.clear();

@@ -12,7 +12,18 @@ from farcall import _current, _native
 if TYPE_CHECKING:
     from farcall.autograd._pass import Share
 
-__all__ = ["ContextState", "Origin", "ReceiveNode", "Recorder", "Stamp", "add_node", "attach", "running", "token"]
+__all__ = [
+    "ContextState",
+    "LeafNode",
+    "Origin",
+    "ReceiveNode",
+    "Recorder",
+    "Stamp",
+    "add_node",
+    "attach",
+    "running",
+    "token",
+]
 
 # A message's Lamport time, and its sender's rank and incarnation.
 Stamp = tuple[int, int, int]
@@ -58,6 +69,9 @@ class ContextState:
         self.unreduced: dict[Any, list[Tensor]] = {}
         # For each such module, how many messages had been sent when its last forward began.
         self.sent_before: dict[Any, int] = {}
+        # Filled only for `refuse_if_it_crosses`: what the sent tensors depend on, and the first message that does.
+        self.walked: set[Any] = set()
+        self.first_sent: dict[Any, Stamp] = {}
 
     @staticmethod
     def record_alone(context: _native.Context, tensor: Tensor) -> "Origin":
@@ -130,6 +144,7 @@ class Receive(Function):
 
 
 ReceiveNode: Any = Receive._backward_cls
+LeafNode: Any = torch._C._functions.AccumulateGrad
 
 
 class Recorder:

@@ -3,45 +3,59 @@
 The engine leaves out each node that leads to none of them. A `Receive` never does, so it gets no chance to raise.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from farcall import _native
-from farcall.autograd._graph import ContextState, ReceiveNode
+from farcall.autograd._graph import ContextState, LeafNode, ReceiveNode
 
 __all__ = ["refuse_if_it_crosses"]
 
-
-def _nodes_of(ends: Iterable[Any]) -> set[Any]:
-    """`ends` are tensors or gradient edges."""
-    edges = (get_gradient_edge(end) if isinstance(end, Tensor) and end.requires_grad else end for end in ends)
-    return {edge.node for edge in edges if not isinstance(edge, Tensor)}
+# A node and the number of one of its outputs, or a leaf and None. A leaf may have several nodes, or none.
+End = tuple[Any, int | None]
 
 
-def _below(ends: Iterable[Any]) -> set[Any]:
-    found = _nodes_of(ends)
-    pending = list(found)
+def _end(node: Any, number: int) -> End:
+    return (node.variable, None) if type(node) is LeafNode else (node, number)
+
+
+def _end_of(given: Any) -> End:
+    """`given` is a tensor or a gradient edge."""
+    if not isinstance(given, Tensor):
+        return _end(given.node, given.output_nr)
+    return (given, None) if given.grad_fn is None else (given.grad_fn, given.output_nr)
+
+
+def _walk(tensors: Iterable[Any], seen: set[End]) -> Iterator[End]:
+    """What `tensors` are and depend on, but for what has been `seen`."""
+    pending = list(map(_end_of, tensors))
     while pending:
-        following = {node for node, _ in pending.pop().next_functions if node is not None} - found
-        found |= following
-        pending += following
-    return found
+        if (end := pending.pop()) not in seen:
+            seen.add(end)
+            yield end
+            if end[1] is not None:
+                pending += (_end(*edge) for edge in end[0].next_functions if edge[0] is not None)
 
 
 def refuse_if_it_crosses(context: _native.Context, outputs: Iterable[Any], inputs: Iterable[Any]) -> None:
     """Raise if `outputs` use a call's result, and something that was sent before it came depends on `inputs`."""
     state: ContextState = context.state
-    if not (state.sent and state.received):
+    if not state.received:
         return
-    origins = (node.origin for node in _below(outputs) if type(node) is ReceiveNode)
-    newest = max((origin.message for origin in origins if origin.in_reply), default=None)
-    earlier = [tokens for message, tokens in list(state.sent.items()) if newest and message < newest]
-    if not _below(token for tokens in earlier for token in tokens).isdisjoint(_nodes_of(inputs)):
-        raise RuntimeError(
-            "this local backward pass would miss the part of its gradient that goes through another worker: its "
-            "inputs were used in a call, and its outputs use a call's result. Use farcall.autograd.backward, or "
-            "detach the result"
-        )
+    with state.lock:
+        for message, tokens in sorted(state.sent.items()):
+            if tokens and _end_of(tokens[-1]) not in state.walked:
+                state.first_sent.update(dict.fromkeys(_walk(tokens, state.walked), message))
+    oldest = min(filter(None, (state.first_sent.get(_end_of(given)) for given in inputs)), default=None)
+    if oldest is None:
+        return
+    for source, number in _walk(outputs, set()):
+        origin = state.parameters.get(source) if number is None else type(source) is ReceiveNode and source.origin
+        if origin and origin.in_reply and origin.message > oldest:
+            raise RuntimeError(
+                "this local backward pass would miss the part of its gradient that goes through another worker: its "
+                "inputs were used in a call, and its outputs use a call's result. Use farcall.autograd.backward, or "
+                "detach the result"
+            )

@@ -22,7 +22,7 @@ from torch.autograd import Function
 from torch.autograd.graph import Node
 
 from farcall import _native
-from farcall.autograd._graph import ContextState, Origin, ReceiveNode, Stamp, add_node, running, token
+from farcall.autograd._graph import ContextState, LeafNode, Origin, ReceiveNode, Stamp, add_node, running, token
 from farcall.autograd._leaves import lent
 from farcall.autograd._reentry import watch_checkpoint
 from farcall.autograd._replicas import arm, replicas_of
@@ -30,10 +30,7 @@ from farcall.autograd._replicas import arm, replicas_of
 __all__ = ["Share"]
 
 Edge = tuple[Stamp, int]
-# Each with its AccumulateGrad node.
-Leaves = dict[Tensor, Any]
 
-_Leaf: Any = torch._C._functions.AccumulateGrad
 _ENGINE: Any = torch.autograd.Variable._execution_engine
 _hooking = threading.Lock()
 _GATE_NUMBER, _SEND_NUMBER, _LEAST_OTHER_NUMBER = range(3)
@@ -68,8 +65,6 @@ class Share:
         self._state: ContextState = self._context.state
         self._seen: set[Node] = set()
         self._leaves: set[Tensor] = set()
-        # Those that only a sent message's gradients reach. They are diverted while the first of those is on its way.
-        self._undiverted: Leaves = {}
         self._lent: set[Tensor] = set()
         self._loan: ExitStack | None = None
         self._replicated = False
@@ -89,10 +84,6 @@ class Share:
             starts.append(send.next_functions[0][0])
         origins, leaves = self._explore(starts, self._seen)
         self._leaves.update(leaves)
-        if edges:
-            self._undiverted.update(leaves)
-        else:
-            _divert(leaves)
         for origin in origins:
             if origin.context_id != self._context.id:
                 raise RuntimeError(
@@ -103,19 +94,20 @@ class Share:
 
     def _explore(
         self, nodes: list[Any], seen: set[Node], wanted: Callable[[Tensor], bool] | None = None
-    ) -> tuple[list[Origin], Leaves]:
+    ) -> tuple[list[Origin], list[Tensor]]:
         """Prepare `nodes` and those below. Returns where the received tensors there came from, and the leaves."""
         origins: list[Origin] = []
-        leaves: Leaves = {}
+        leaves: list[Tensor] = []
         while nodes:
             node = nodes.pop()
             if node is None or node in seen:
                 continue
             seen.add(node)
-            if type(node) is _Leaf:
+            if type(node) is LeafNode:
                 leaf = node.variable
                 if wanted is None or wanted(leaf):
-                    leaves[leaf] = node
+                    _divert(node)
+                    leaves.append(leaf)
                     if origin := self._state.parameters.get(leaf):
                         origins.append(origin)
                 continue
@@ -131,7 +123,6 @@ class Share:
     def explore_late(self, outputs: Iterable[Any], wanted: Callable[[Tensor], bool]) -> None:
         """Take in the `wanted` leaves of a graph that was made while the engine runs."""
         origins, leaves = self._explore([getattr(output, "grad_fn", None) for output in outputs], set(), wanted)
-        _divert(leaves)
         if origins:
             raise RuntimeError(_UNDISCOVERED)
         if not self._lent.issuperset(_reading_grad(set(leaves), replicas_of(set(leaves)))):
@@ -185,8 +176,6 @@ class Share:
                 leaf.grad = leaf.grad.clone()
 
     def take_in(self, message: Stamp) -> None:
-        _divert(self._undiverted)
-        self._undiverted.clear()
         # Two passes that kept their leaves while they wait for each other's workers would deadlock. A reducer must
         # keep them, since it serves one pass at a time.
         if not self._replicated:
@@ -253,13 +242,12 @@ def _own_copy(gradient: Tensor, leaf: Tensor) -> Tensor:
     return gradient.clone()
 
 
-def _divert(leaves: Leaves) -> None:
-    """Have each leaf's gradient go to the running pass, if there is one. Its node may go on to serve other passes."""
-    for leaf, node in leaves.items():
-        with _hooking:
-            if "farcall" not in (metadata := node.metadata):
-                metadata["farcall"] = True
-                node.register_prehook(partial(_intercept, leaf))
+def _divert(node: Any) -> None:
+    """Have a leaf's gradient go to the running pass, if there is one. The node may go on to serve other passes."""
+    with _hooking:
+        if "farcall" not in (metadata := node.metadata):
+            metadata["farcall"] = True
+            node.register_prehook(partial(_intercept, node.variable))
 
 
 def _intercept(leaf: Tensor, gradients: tuple[Tensor | None]) -> tuple[None] | None:

@@ -27,6 +27,7 @@ _armed_for: "weakref.WeakKeyDictionary[DistributedDataParallel, int | None]" = w
 def watch_data_parallel() -> None:
     """`replicate` runs only the two ends of a forward, and a subclass may run neither."""
     kind: Any = DistributedDataParallel
+    kind.forward = _watched(kind.forward, begins=False, ends=False)
     kind._pre_forward = _watched(kind._pre_forward, begins=True, ends=False)
     kind._post_forward = _watched(kind._post_forward, begins=False, ends=True)
     call, watched_call = kind.__call__, _watched(kind.__call__, begins=True, ends=True)
@@ -46,11 +47,14 @@ def _watched(method: Callable[..., Any], begins: bool, ends: bool) -> Callable[.
         if context is None:
             _armed_for[module] = None
             return method(module, *args, **kwargs)
-        # Each end resets the reducer, so it must not fall into another context's pass.
+        # A forward resets the reducer, so it must not fall into another context's pass.
         with claimed(module._module_parameters, _current.native().timeout or None):
             if begins:
                 _armed_for.setdefault(module, None)
                 context.state.sent_before[module] = len(context.state.sent)
+            elif ends and hasattr(module, "reducer"):
+                # Under `replicate` the module's first pass may have run since this forward began.
+                module.reducer._rebuild_buckets()
             output = method(module, *args, **kwargs)
             if ends:
                 _note_forward(module, context, output)

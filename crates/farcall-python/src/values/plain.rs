@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::malformed;
 use crate::hooks::hooks;
 
-/// Whatever nests deeper, as a cycle does, is left to the pickler.
+/// Whatever nests deeper is left to the pickler, as is a cycle.
 const DEPTH: usize = 32;
 
 /// A container's items follow it. Each value from `Text` on gets the next number once it is complete.
@@ -37,7 +37,12 @@ enum Token<'a> {
 
 /// The encoding of `value` and the tensors in it, or `None` if it holds anything else.
 pub fn encode<'py>(value: &Bound<'py, PyAny>) -> Option<(Vec<u8>, Vec<Bound<'py, PyAny>>)> {
-    let mut writer = Writer { bytes: Vec::with_capacity(256), tensors: Vec::new(), numbers: Numbers::default() };
+    let mut writer = Writer {
+        bytes: Vec::with_capacity(256),
+        tensors: Vec::new(),
+        numbers: Numbers::default(),
+        open: SmallVec::new(),
+    };
     writer.write(value, DEPTH).map(|()| (writer.bytes, writer.tensors))
 }
 
@@ -71,6 +76,8 @@ struct Writer<'py> {
     bytes: Vec<u8>,
     tensors: Vec<Bound<'py, PyAny>>,
     numbers: Numbers,
+    /// The values that are being written, outermost first, by address if they may come again.
+    open: SmallVec<[Option<usize>; 8]>,
 }
 
 impl<'py> Writer<'py> {
@@ -94,7 +101,12 @@ impl<'py> Writer<'py> {
         if let Some(number) = shared.and_then(|address| self.numbers.find(address)) {
             return self.put(Token::Again(number));
         }
+        if shared.is_some() && self.open.contains(&shared) {
+            return None;
+        }
+        self.open.push(shared);
         self.write_object(value, depth.checked_sub(1)?)?;
+        self.open.pop();
         self.numbers.add(shared);
         Some(())
     }
