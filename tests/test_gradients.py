@@ -454,3 +454,21 @@ def test_backward_takes_torchs_keywords_and_any_iterable(caller):
         with dist_autograd.context() as context:
             dist_autograd.backward(contextId=context, roots={"loss": on_w1(torch.neg, x)}.values())
             assert dist_autograd.get_gradients(context)[x] == -1
+
+
+def test_a_leaf_can_be_sent_while_another_thread_computes_with_it(caller):
+    @caller.do
+    def _():
+        weight, done = torch.nn.Parameter(torch.ones(2)), threading.Event()
+
+        def compute():
+            while not done.is_set():
+                weight.sum()
+
+        with ThreadPoolExecutor() as threads:
+            threads.submit(compute)
+            try:
+                for _ in range(300):
+                    assert gradients_of(lambda: on_w1(torch.neg, weight))[weight].tolist() == [-1, -1]
+            finally:
+                done.set()

@@ -1,6 +1,7 @@
 """What the forward pass adds to torch's graph: a node where a tensor leaves a worker, and one where it arrives."""
 
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -46,12 +47,12 @@ def token() -> Tensor:
     return _ANCHOR.detach()
 
 
-def add_node(function: type[Function], *inputs: object) -> Any:
-    """`function.apply(*inputs)` with gradients enabled, whatever the thread's mode."""
+def add_node(apply: Callable[..., Tensor], *inputs: object) -> Tensor:
+    """`apply(*inputs)` with gradients enabled, whatever the thread's mode."""
     if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-        return function.apply(*inputs)
+        return apply(*inputs)
     with torch.inference_mode(False):
-        return function.apply(*inputs)
+        return apply(*inputs)
 
 
 class ContextState:
@@ -89,7 +90,7 @@ class Origin(NamedTuple):
 
     def attach(self, data: Tensor) -> Tensor:
         self._arrive()
-        return add_node(Receive, _ANCHOR, self, [data])  # type: ignore[no-any-return]
+        return add_node(Receive.apply, _ANCHOR, self, [data])
 
     def adopt(self, parameter: Tensor) -> None:
         if state := self._arrive():
@@ -121,6 +122,16 @@ class Send(Function):
         gradient = running.share.gradient_for(ctx.edge)
         # A CPU tensor needs no map to travel, but its gradient takes one that has the CPU at an end.
         return gradient if gradient is None or gradient.device == ctx.device else gradient.to(ctx.device), None
+
+
+_link_without_gil: Any = torch._C._functions.UndefinedGrad()
+
+
+def _send(tensor: Tensor, edge: tuple[Stamp, int]) -> Tensor:
+    # An operator on another thread makes a leaf's accumulator under the leaf's lock, and wants the GIL meanwhile.
+    # `apply` takes that lock with the GIL held, which is safe only while an accumulator exists.
+    _accumulator = _link_without_gil(tensor) if tensor.is_leaf else None
+    return Send.apply(tensor, edge)  # type: ignore[no-any-return]
 
 
 class Receive(Function):
@@ -162,5 +173,5 @@ class Recorder:
         """Returns the fields of the first tensor's `Origin`. The others take the next slots."""
         first = len(self._tokens)
         for slot, tensor in enumerate(tensors, first):
-            self._tokens.append(add_node(Send, tensor, (self._message, slot)))
+            self._tokens.append(add_node(_send, tensor, (self._message, slot)))
         return self._context_id, self._message, first, self._in_reply

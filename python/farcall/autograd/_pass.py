@@ -157,7 +157,7 @@ class Share:
         """Returns the token of the gate that opens first, if there is one."""
         last: list[Tensor] = []
         for message in reversed(gates):
-            last = [add_node(_Gate, message, *last, *self._tokens[message])]
+            last = [add_node(_Gate.apply, message, *last, *self._tokens[message])]
             last[0].grad_fn._set_sequence_nr(_GATE_NUMBER)  # type: ignore[union-attr]
         return last
 
