@@ -31,7 +31,7 @@ test-loom:
 	RUSTFLAGS="--cfg loom" cargo test --locked --target-dir target/loom -p farcall-link --lib ring
 
 test-python: build
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 test-slow: build
 	$(BIN)/python -m pip install --quiet --requirement requirements-libraries.txt
