@@ -17,7 +17,7 @@ use crate::housekeeper::Housekeeper;
 use crate::net::{Handshakes, Links};
 use crate::refs::References;
 use crate::scheduler::Scheduler;
-use crate::{Config, Error, Host, Notify};
+use crate::{Config, Error, Notify, Runtime};
 
 /// One worker of one group. It runs until [`shutdown`](Self::shutdown), whether or not it is dropped.
 pub struct Agent {
@@ -27,7 +27,7 @@ pub struct Agent {
     timeout: AtomicU64,
     pub(crate) config: Config,
     pub(crate) card: Arc<Card>,
-    pub(crate) host: Arc<dyn Host>,
+    pub(crate) runtime: Arc<dyn Runtime>,
     pub(crate) began: Instant,
     pub(crate) stopped: AtomicBool,
     /// Notified of changes in membership, collectives and shutdown.
@@ -51,7 +51,7 @@ impl Agent {
     /// An agent that has its threads and no peers, and holds requests until [`serve`](Self::serve).
     pub(crate) fn launch(
         config: Config,
-        host: Arc<dyn Host>,
+        runtime: Arc<dyn Runtime>,
         incarnation: u64,
         listeners: Listeners,
     ) -> Result<Arc<Self>, Error> {
@@ -89,7 +89,7 @@ impl Agent {
             this: this.clone(),
             generation: fork::watch(),
             timeout: AtomicU64::new(0),
-            host,
+            runtime,
             began: Instant::now(),
             stopped: AtomicBool::new(false),
             changed: Notify::default(),

@@ -44,7 +44,7 @@ impl Autograd {
 pub struct Context {
     id: ContextId,
     callees: Mutex<BTreeSet<u32>>,
-    /// Whatever the host records in the context.
+    /// Whatever the runtime records in the context.
     pub state: OnceLock<Value>,
 }
 

@@ -15,7 +15,7 @@ use farcall_proto::tensor::Device;
 
 use crate::Error;
 
-/// The settings that the environment can give. A host lays its own options over them.
+/// The settings that the environment can give. A runtime lays its own options over them.
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// Where to listen, and what to advertise.

@@ -41,7 +41,7 @@ pub enum Error {
     /// Another wait's timeout passed.
     #[error("RPC ran for more than its timeout while waiting for {0}")]
     Timeout(String),
-    /// The host asked for the wait to end.
+    /// The runtime asked for the wait to end.
     #[error("the wait was interrupted")]
     Interrupted,
     /// The caller cancelled the call.
@@ -56,6 +56,9 @@ pub enum Error {
     /// A message cannot be sent or received as it is.
     #[error("{0}")]
     Message(String),
+    /// The system refused the memory for one message, here or on the peer. Nothing else is affected.
+    #[error("{0}")]
+    Memory(String),
     /// The worker could not start or join its group.
     #[error("{0}")]
     Start(String),
@@ -69,6 +72,7 @@ impl From<Error> for Fault {
         match error {
             Error::Fault(fault) => fault,
             Error::Lost(ref departure) => Fault::new(FaultKind::Lost(departure.id), &departure.cause),
+            Error::Memory(text) => Fault::new(FaultKind::Memory, text),
             other => Fault::new(FaultKind::Agent, other),
         }
     }

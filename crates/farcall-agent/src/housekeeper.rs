@@ -1,5 +1,5 @@
 //! The one thread that keeps time: it accepts connections, expires calls, and once a tick checks on
-//! peers, stuck calls and idle memory. It never enters the host, so it runs while Python is stuck.
+//! peers, stuck calls and idle memory. It never enters the runtime, so it runs while Python is stuck.
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;

@@ -1,9 +1,9 @@
 //! One worker's agent: its threads, links, calls, references and autograd contexts.
 //!
-//! The agent moves bodies and tensors without understanding them. A [`Host`], which is the Python
+//! The agent moves bodies and tensors without understanding them. A [`Runtime`], which is the Python
 //! package or the `farcall` crate, encodes values and runs functions. This crate is internal to those two.
 //!
-//! No lock of the agent is held while it calls its host or drops one of the host's values, so a host
+//! No lock of the agent is held while it calls its runtime or drops one of the runtime's values, so a runtime
 //! may hold a lock of its own, such as Python's, across any method that does not say that it waits.
 
 mod agent;
@@ -12,10 +12,10 @@ mod call;
 mod config;
 mod error;
 mod group;
-mod host;
 mod housekeeper;
 mod net;
 mod refs;
+mod runtime;
 mod scheduler;
 pub mod status;
 mod trace;
@@ -26,6 +26,6 @@ pub use call::{Call, Direction, Incoming, Invocation, Outgoing, Reply, Request, 
 pub use config::{Config, Settings};
 pub use error::{Departure, Error};
 pub use group::{Carrier, Change, Event, Inlet, Store, Target};
-pub use host::{Host, Value};
 pub use refs::Ref;
+pub use runtime::{Runtime, Value};
 pub use scheduler::Notify;

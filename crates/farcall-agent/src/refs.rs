@@ -138,7 +138,7 @@ impl Ref {
         self.agent().wait(&self.agent().refs.changed, deadline, "a reference's value to be made", || self.value())?
     }
 
-    /// Drops this handle on a thread that may drop the host's values, so that the value goes at once
+    /// Drops this handle on a thread that may drop the runtime's values, so that the value goes at once
     /// if this was the last.
     pub fn release(self) {
         if let Some(mut handle) = Arc::into_inner(self.0).filter(|handle| handle.counted && !handle.agent.is_stopped())

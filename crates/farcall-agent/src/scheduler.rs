@@ -144,12 +144,12 @@ impl Scheduler {
 }
 
 impl Agent {
-    /// Lets requests and callbacks run. Until then they queue, so that the host can finish starting.
+    /// Lets requests and callbacks run. Until then they queue, so that the runtime can finish starting.
     pub fn serve(&self) {
         self.update(|state| state.serving = true);
     }
 
-    /// Runs `task` on one of the agent's threads, within [`Host::enter`](crate::Host::enter). It may
+    /// Runs `task` on one of the agent's threads, within [`Runtime::enter`](crate::Runtime::enter). It may
     /// block. Once the agent has stopped, it runs at once on this thread.
     pub fn spawn(&self, task: impl FnOnce() + Send + 'static) {
         self.submit(Some(Lane::Tasks), Job::Task(Box::new(task)));
@@ -173,7 +173,7 @@ impl Agent {
         })
     }
 
-    /// Drops a value of the host's where that is safe: on a pool thread, holding no lock.
+    /// Drops a value of the runtime's where that is safe: on a pool thread, holding no lock.
     pub(crate) fn discard(&self, value: Value) {
         let mut garbage = self.scheduler.garbage.lock();
         garbage.push(value);
@@ -235,7 +235,7 @@ impl Agent {
         for job in jobs {
             if let Job::Task(task) = job {
                 let mut task = Some(task);
-                self.host.enter(&mut || task.take().into_iter().for_each(|task| task()));
+                self.runtime.enter(&mut || task.take().into_iter().for_each(|task| task()));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! What a worker is doing. It is answered without the host, so also while Python is stuck.
+//! What a worker is doing. It is answered without the runtime, so also while Python is stuck.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -168,6 +168,8 @@ pub enum FaultKind {
     Agent,
     /// The call needed this other worker, which is gone.
     Lost(WorkerId),
+    /// There was no memory for the request or for its result.
+    Memory,
 }
 
 impl Fault {

@@ -15,11 +15,11 @@ use pyo3::{IntoPyObjectExt, intern};
 
 use crate::autograd::{self, PyContext};
 use crate::errors::OrRaise;
-use crate::host::{clean_up, keep, kept, report};
 use crate::interpreter::{ExitGuard, attach, interrupt_with, take_interruption};
 use crate::profiler::{Range, title};
 use crate::promise::{Promise, outcome};
 use crate::reference::Reference;
+use crate::runtime::{clean_up, keep, kept, report};
 use crate::values::function::home_of;
 use crate::values::{Encoded, Encoder, overriding};
 

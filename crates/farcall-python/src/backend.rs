@@ -15,8 +15,8 @@ use pyo3::types::PyBytes;
 use crate::agent::{PyAgent, Seconds};
 use crate::channel::PyChannel;
 use crate::errors::OrRaise;
-use crate::host::PyHost;
 use crate::interpreter::{attach, interrupt_with};
+use crate::runtime::PyRuntime;
 use crate::values::parse_device;
 
 /// The fields of `farcall.rpc._agent.Config`.
@@ -111,7 +111,7 @@ impl Carrier for Foreign {
 #[pyfunction]
 pub fn join(py: Python<'_>, options: Options, store: Py<PyAny>) -> PyResult<PyAgent> {
     let config = options.into_config(py)?;
-    py.detach(|| Agent::join(config, Arc::new(PyHost), Arc::new(Foreign(store)))).map(PyAgent).or_raise(py)
+    py.detach(|| Agent::join(config, Arc::new(PyRuntime), Arc::new(Foreign(store)))).map(PyAgent).or_raise(py)
 }
 
 /// Starts an agent whose bytes go to `send(rank, data)`.
@@ -119,7 +119,7 @@ pub fn join(py: Python<'_>, options: Options, store: Py<PyAny>) -> PyResult<PyAg
 pub fn carry(py: Python<'_>, options: Options, names: Vec<String>, send: Py<PyAny>) -> PyResult<(PyAgent, PyInlet)> {
     let config = options.into_config(py)?;
     let (agent, inlet) =
-        py.detach(|| Agent::carried(config, Arc::new(PyHost), &names, Arc::new(Foreign(send)))).or_raise(py)?;
+        py.detach(|| Agent::carried(config, Arc::new(PyRuntime), &names, Arc::new(Foreign(send)))).or_raise(py)?;
     Ok((PyAgent(agent), PyInlet(inlet)))
 }
 

@@ -8,12 +8,12 @@ mod channel;
 mod devices;
 mod errors;
 mod hooks;
-mod host;
 mod interpreter;
 mod log;
 mod profiler;
 mod promise;
 mod reference;
+mod runtime;
 mod values;
 
 use pyo3::prelude::*;
@@ -27,11 +27,11 @@ mod _native {
         backend::{PyInlet, carry, check_name, host_id, is_loopback_name, join, survey},
         devices::{declared_devices, link_to},
         hooks::connect,
-        host::PyResponder,
         interpreter::leak,
         log::flush_log,
         promise::{Promise, wait_all},
         reference::Reference,
+        runtime::PyResponder,
         values::{reduce, set_pickler},
     };
     use pyo3::prelude::*;

@@ -6,7 +6,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::hooks::hooks;
-use crate::host::report;
+use crate::runtime::report;
 
 /// A range in the profile, which ends when this is dropped.
 pub struct Range<'py>(Bound<'py, PyAny>);

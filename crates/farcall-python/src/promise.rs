@@ -14,9 +14,9 @@ use pyo3::prelude::*;
 use smallvec::SmallVec;
 
 use crate::errors::{Failure, OrRaise, exception};
-use crate::host::report;
 use crate::interpreter::ExitGuard;
 use crate::profiler::Range;
+use crate::runtime::report;
 use crate::values::decode;
 
 /// How often a future is looked at once its agent has stopped, when only a callback can still complete it.

@@ -11,10 +11,10 @@ use pyo3::prelude::*;
 use crate::agent::{Plan, Seconds, worker_of};
 use crate::autograd;
 use crate::errors::{OrRaise, exception};
-use crate::host::kept;
 use crate::interpreter::ExitGuard;
 use crate::profiler::{Range, title};
 use crate::promise::{Promise, outcome};
+use crate::runtime::kept;
 
 /// One handle to a value.
 #[pyclass(frozen, module = "farcall._native")]

@@ -7,7 +7,7 @@ mod native;
 
 use std::sync::Arc;
 
-use farcall_agent::{Agent, Config, Host};
+use farcall_agent::{Agent, Config, Runtime};
 pub use farcall_agent::{Carrier, Inlet};
 
 use crate::Error;
@@ -23,7 +23,7 @@ pub trait Backend {
 /// A worker that is about to start.
 pub struct Startup {
     pub(crate) config: Config,
-    pub(crate) host: Arc<dyn Host>,
+    pub(crate) runtime: Arc<dyn Runtime>,
 }
 
 /// A worker that has started. It serves calls once the backend has returned this.
@@ -52,7 +52,7 @@ impl Startup {
         if let Some(size) = self.config.size.filter(|size| *size as usize != names.len()) {
             return Err(Error::Start(format!("the world size is {size}, but the backend's group is {names:?}")));
         }
-        let (agent, inlet) = Agent::carried(self.config, self.host, names, Arc::new(carrier)).map_err(convert)?;
+        let (agent, inlet) = Agent::carried(self.config, self.runtime, names, Arc::new(carrier)).map_err(convert)?;
         Ok((Started(agent), inlet))
     }
 }

@@ -103,7 +103,7 @@ impl<C: Codec> Builder<C> {
         if let Some(names) = &self.channel_order {
             config.channels.select(names).map_err(|error| Error::Start(format!("cannot choose channels: {error}")))?;
         }
-        let agent = backend.start(Startup { config, host: Arc::new(self.handlers) })?.0;
+        let agent = backend.start(Startup { config, runtime: Arc::new(self.handlers) })?.0;
         agent.serve();
         Ok(Worker::new(agent))
     }

@@ -1,11 +1,11 @@
-//! The callee's side: the functions of a worker, as the agent's host.
+//! The callee's side: the functions of a worker, as the agent's runtime.
 
 use std::any::Any;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use farcall_agent::{Host, Incoming, Outgoing, Request, Responder, Value};
+use farcall_agent::{Incoming, Outgoing, Request, Responder, Runtime, Value};
 use farcall_proto::WorkerId;
 use farcall_proto::envelope::{Fault, FaultKind, Format, GATHER, Op};
 use rustc_hash::FxHashMap;
@@ -137,7 +137,7 @@ fn panicked(payload: Box<dyn Any + Send>) -> Failure {
     (FaultKind::Handler, format!("panicked: {}", text.unwrap_or("the payload is not text")))
 }
 
-impl<C: Codec> Host for Handlers<C> {
+impl<C: Codec> Runtime for Handlers<C> {
     fn serve(&self, request: Request) {
         let (op, name, message, mut responder) = request.open();
         let fetched = match (op == Op::Fetch).then(|| message.refs[0].await_value(None)) {

@@ -229,7 +229,7 @@ impl Agent {
             Fault::new(FaultKind::Agent, format!("the backward pass or its context has ended on {}", self.card.name))
         };
         let (pass, graph) = self.autograd.passes.lock().get(&id).cloned().ok_or_else(ended)?;
-        let graph = graph.map_or_else(|| self.host.graph(&pass), Ok)?;
+        let graph = graph.map_or_else(|| self.runtime.graph(&pass), Ok)?;
         self.autograd.passes.lock().get_mut(&id).ok_or_else(ended)?.1 = Some(graph.clone());
         Ok((pass, graph))
     }

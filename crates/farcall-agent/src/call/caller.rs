@@ -90,7 +90,7 @@ impl Call {
     }
 
     /// Runs `hook` when the call ends, or now if it has, in place of any earlier hook. It runs on
-    /// whichever thread ends the call, perhaps while reading a link: it must not wait or enter the host.
+    /// whichever thread ends the call, perhaps while reading a link: it must not wait or enter the runtime.
     pub fn on_done(&self, hook: impl FnOnce() + Send + 'static) {
         let mut state = self.state.lock();
         if self.is_done() {
@@ -278,7 +278,9 @@ impl Agent {
         let failed = !outcome.as_ref().is_ok_and(|reply| reply.fault.is_none());
         self.trace(Step::End { failed }, &call.peer, number);
         let outcome = outcome.and_then(|reply| match &reply.fault {
-            Some(fault @ Fault { kind: FaultKind::Lost(_), .. }) => Err(self.error_of(fault.clone())),
+            Some(fault @ Fault { kind: FaultKind::Lost(_) | FaultKind::Memory, .. }) => {
+                Err(self.error_of(fault.clone()))
+            }
             _ => Ok(reply),
         });
         let mut state = call.state.lock();

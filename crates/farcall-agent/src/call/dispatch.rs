@@ -1,5 +1,5 @@
 //! Routes each message that arrives. It runs on whichever thread read it, so nothing here waits or
-//! enters the host.
+//! enters the runtime.
 
 use std::sync::Arc;
 

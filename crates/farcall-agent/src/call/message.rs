@@ -1,4 +1,4 @@
-//! A message as the host sees it, and its way through the channels.
+//! A message as the runtime sees it, and its way through the channels.
 
 use std::sync::Arc;
 use std::time::Instant;

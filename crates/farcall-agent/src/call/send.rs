@@ -130,8 +130,7 @@ impl Agent {
         let size = parts.iter().map(Part::size).sum::<u64>();
         if peer.id == self.id() {
             let copies = parts.iter().map(|part| part.to_buffer(&self.pool)).collect::<Option<_>>();
-            let copies =
-                copies.ok_or_else(|| Error::Message(format!("no memory to copy a message of {size} bytes")))?;
+            let copies = copies.ok_or_else(|| Error::Memory(format!("no memory to copy a message of {size} bytes")))?;
             return self
                 .dispatch(peer, envelope, copies, size)
                 .map(|()| None)

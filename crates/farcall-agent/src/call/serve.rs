@@ -229,7 +229,7 @@ impl Agent {
         self.trace(Step::Serve(function), &responder.peer, responder.origin().1);
         match request.op() {
             Op::Discover(..) | Op::Backward(_) => self.serve_pass(request),
-            _ => self.host.serve(request),
+            _ => self.runtime.serve(request),
         }
     }
 
@@ -240,8 +240,8 @@ impl Agent {
         }
         cancelled.insert(call);
         drop(cancelled);
-        let (host, caller) = (self.host.clone(), peer.id);
-        self.spawn(move || host.cancel(caller, call));
+        let (runtime, caller) = (self.runtime.clone(), peer.id);
+        self.spawn(move || runtime.cancel(caller, call));
     }
 
     /// Sends the gradients of a forward message back to its sender.

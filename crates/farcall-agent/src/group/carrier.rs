@@ -12,7 +12,7 @@ use farcall_link::transport::relay;
 use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
 
-use crate::{Agent, Config, Error, Host};
+use crate::{Agent, Config, Error, Runtime};
 
 /// Carries bytes between the workers of a fixed-size group, reliably and in order.
 pub trait Carrier: Send + Sync + 'static {
@@ -47,7 +47,7 @@ impl Agent {
     /// Requests queue until [`serve`](Self::serve).
     pub fn carried(
         mut config: Config,
-        host: Arc<dyn Host>,
+        runtime: Arc<dyn Runtime>,
         names: &[String],
         carrier: Arc<dyn Carrier>,
     ) -> Result<(Arc<Self>, Inlet), Error> {
@@ -64,7 +64,7 @@ impl Agent {
         }
         config.size = Some(names.len() as u32);
         // No worker of such a group restarts, so all can know each other's incarnation.
-        let agent = Self::launch(config, host, 0, Vec::new())?;
+        let agent = Self::launch(config, runtime, 0, Vec::new())?;
         match agent.attach(names, &carrier) {
             Ok(inlet) => Ok((agent, inlet)),
             Err(error) => {
@@ -90,14 +90,14 @@ impl Agent {
         }
         let inlet = Inlet(Arc::new(relays));
         for &rank in inlet.0.keys() {
-            let (inlet, carrier, host) = (inlet.clone(), carrier.clone(), self.host.clone());
+            let (inlet, carrier, runtime) = (inlet.clone(), carrier.clone(), self.runtime.clone());
             thread::Builder::new().name("farcall-carry".into()).spawn(move || {
                 let mut bytes = vec![0; farcall_proto::limits::FRAME];
                 while let Ok(count @ 1..) = (&*inlet.0[&rank]).read(&mut bytes)
                     && carrier.send(rank, &bytes[..count]).is_ok()
                 {}
                 inlet.lose(rank);
-                host.retire_thread();
+                runtime.retire_thread();
             })?;
         }
         Ok(inlet)

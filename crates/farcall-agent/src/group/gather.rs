@@ -30,7 +30,7 @@ pub(super) struct Mailbox {
 }
 
 impl Agent {
-    /// Takes in another member's value. The host calls this from the function that `deposit` names.
+    /// Takes in another member's value. The runtime calls this from the function that `deposit` names.
     pub fn post(&self, key: &str, from: WorkerId, value: Value) -> Result<(), Error> {
         let mut mail = self.group.mail.lock();
         let mailbox = mail.entry((key.to_owned(), from)).or_default();

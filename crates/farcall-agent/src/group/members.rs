@@ -259,7 +259,11 @@ impl Agent {
 
     /// The error that a callee's fault means to this worker's callers.
     pub fn error_of(&self, fault: Fault) -> Error {
-        let FaultKind::Lost(id) = fault.kind else { return Error::Fault(fault) };
+        let id = match fault.kind {
+            FaultKind::Lost(id) => id,
+            FaultKind::Memory => return Error::Memory(fault.message),
+            _ => return Error::Fault(fault),
+        };
         let name = self.card_of(id).map_or_else(|| format!("of rank {}", id.rank), |card| card.name.clone());
         Error::Lost(Arc::new(Departure { id, name, orderly: false, cause: fault.message }))
     }

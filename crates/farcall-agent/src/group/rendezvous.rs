@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::{Directory, Store};
 use crate::agent::Listeners;
-use crate::{Agent, Config, Error, Host};
+use crate::{Agent, Config, Error, Runtime};
 pub(super) use fixed::Arrivals;
 
 /// The shortest and the longest pause between attempts.
@@ -84,10 +84,10 @@ fn listen(config: &Config) -> Result<Listeners, Error> {
 
 impl Agent {
     /// Starts an agent and waits until it has joined its group. Requests queue until [`serve`](Self::serve).
-    pub fn join(config: Config, host: Arc<dyn Host>, store: Arc<dyn Store>) -> Result<Arc<Self>, Error> {
+    pub fn join(config: Config, runtime: Arc<dyn Runtime>, store: Arc<dyn Store>) -> Result<Arc<Self>, Error> {
         let directory = Directory { store, secret: config.settings.secret.clone() };
         let listeners = listen(&config)?;
-        let agent = Self::launch(config, host, u64::from_le_bytes(farcall_link::random()), listeners)?;
+        let agent = Self::launch(config, runtime, u64::from_le_bytes(farcall_link::random()), listeners)?;
         if let Err(error) = agent.rendezvous(&directory) {
             agent.stop(false);
             return Err(error);

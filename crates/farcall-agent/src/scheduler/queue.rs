@@ -19,7 +19,7 @@ pub(crate) enum Lane {
     Caller(WorkerId, u32),
     /// The requests that had to wait for one value.
     Value(RefId),
-    /// The host's own tasks. Their lane opens as each enters the host, so only one waits for Python's lock.
+    /// The runtime's own tasks. Their lane opens as each enters the runtime, so only one waits for Python's lock.
     Tasks,
     /// Membership callbacks, which run one at a time.
     Events,

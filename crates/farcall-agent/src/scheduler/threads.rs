@@ -19,7 +19,7 @@ use crate::Agent;
 const TICK: Duration = Duration::from_micros(300);
 /// A spare thread ends after sleeping this long.
 const RETIREMENT: Duration = Duration::from_secs(60);
-/// Jobs run in one stay in the host. Python's lock can take 5 ms to get back from a busy thread.
+/// Jobs run in one stay in the runtime. Python's lock can take 5 ms to get back from a busy thread.
 const BATCH: usize = 64;
 /// A look that moves this many bytes has met a transfer, which is worth spinning for.
 const BULK: usize = 32 << 10;
@@ -127,7 +127,7 @@ impl Agent {
             self.scheduler.poller.summon();
         }
         drop(state);
-        self.host.retire_thread();
+        self.runtime.retire_thread();
     }
 
     /// Runs `first` and the jobs that follow it at once. The last is left for the caller to finish,
@@ -135,7 +135,7 @@ impl Agent {
     fn run_batch(&self, thread: u64, first: Taken) -> (Class, Instant) {
         let mut last = (first.class, first.began);
         let mut next = Some(first);
-        self.host.enter(&mut || {
+        self.runtime.enter(&mut || {
             for left in (0..BATCH).rev() {
                 let Some(Taken { job, lane, class, began }) = next.take() else { break };
                 last = (class, began);

@@ -152,13 +152,13 @@ impl Waiter<'_> {
     }
 
     /// How long the thread may sleep before it must think again.
-    fn allowance(&self, deadline: Option<Instant>, ask_host: bool) -> Result<Duration, Stop> {
-        let host = &self.agent.host;
+    fn allowance(&self, deadline: Option<Instant>, ask_runtime: bool) -> Result<Duration, Stop> {
+        let runtime = &self.agent.runtime;
         if self.agent.is_stopped() {
             return Err(Stop::Stopped);
         }
-        let interruptible = host.is_interruptible();
-        if interruptible && ask_host && host.interrupted() {
+        let interruptible = runtime.is_interruptible();
+        if interruptible && ask_runtime && runtime.interrupted() {
             return Err(Stop::Interrupted);
         }
         let most = if interruptible { INTERRUPT_CHECK } else { 10 * INTERRUPT_CHECK };
@@ -173,7 +173,7 @@ impl Waiter<'_> {
     ) -> Result<T, Stop> {
         let agent = self.agent;
         let (began, mut woke) = (Instant::now(), false);
-        let (mut asked_host, mut last_bulk) = (began, began);
+        let (mut asked_runtime, mut last_bulk) = (began, began);
         loop {
             let seen = notify.epoch.load(Acquire);
             if let Some(value) = ready() {
@@ -196,9 +196,9 @@ impl Waiter<'_> {
                 return Ok(value);
             }
             let now = Instant::now();
-            let ask_host = now - asked_host >= INTERRUPT_CHECK / 2;
-            let allowance = self.allowance(deadline, ask_host)?;
-            asked_host = if ask_host { now } else { asked_host };
+            let ask_runtime = now - asked_runtime >= INTERRUPT_CHECK / 2;
+            let allowance = self.allowance(deadline, ask_runtime)?;
+            asked_runtime = if ask_runtime { now } else { asked_runtime };
             last_bulk = if moved >= 64 << 10 { now } else { last_bulk };
             // Other threads' traffic must not keep a long waiter polling, but a transfer may.
             match DOZE.checked_sub(now - last_bulk) {

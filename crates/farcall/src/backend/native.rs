@@ -142,7 +142,7 @@ fn checked(option: &str, timeout: Duration) -> Result<Duration, Error> {
 }
 
 impl Backend for Native {
-    fn start(self, Startup { mut config, host }: Startup) -> Result<Started, Error> {
+    fn start(self, Startup { mut config, runtime }: Startup) -> Result<Started, Error> {
         if self.needs_rank_zero && config.rank == 0 {
             return Err(Error::Start(format!(
                 "{} cannot be rank 0, which must host the TCPStore. Give rank 0 to a Python worker, launch with torchrun, or meet in a directory",
@@ -174,6 +174,6 @@ impl Backend for Native {
             let unknown = |error| Error::Start(format!("cannot choose transports: {error}"));
             config.transports.select(names).map_err(unknown)?;
         }
-        Agent::join(config, host, self.store).map(Started).map_err(convert)
+        Agent::join(config, runtime, self.store).map(Started).map_err(convert)
     }
 }

@@ -28,12 +28,14 @@ impl Agent {
             let mut registered = false;
             while !registered || absent(&agent) {
                 thread::sleep(SEEK);
-                let Some(directory) = agent.group.directory.lock().clone() else { return agent.host.retire_thread() };
+                let Some(directory) = agent.group.directory.lock().clone() else {
+                    return agent.runtime.retire_thread();
+                };
                 registered = agent.register_again(&directory).unwrap_or(false);
             }
             agent.group.seeking_rank_zero.store(false, SeqCst);
             agent.seek_rank_zero();
-            agent.host.retire_thread();
+            agent.runtime.retire_thread();
         };
         if let Err(error) = thread::Builder::new().name("farcall-seek".into()).spawn(seek) {
             tracing::warn!("{} cannot watch for a new rank 0: {error}", self.card.name);

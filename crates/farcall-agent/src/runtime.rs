@@ -8,15 +8,15 @@ use farcall_proto::envelope::{Fault, FaultKind};
 
 use crate::{Graph, Pass, Request};
 
-/// Something of the host's that the agent keeps: a reference's value, say.
+/// Something of the runtime's that the agent keeps: a reference's value, say.
 pub type Value = Arc<dyn Any + Send + Sync>;
 
 /// The runtime that runs a worker's functions.
-pub trait Host: Send + Sync + 'static {
+pub trait Runtime: Send + Sync + 'static {
     /// Runs a request, on one of the agent's threads and within [`enter`](Self::enter).
     fn serve(&self, request: Request);
 
-    /// Runs `work`, which calls the host or drops its values. Python takes its lock here.
+    /// Runs `work`, which calls the runtime or drops its values. Python takes its lock here.
     fn enter(&self, work: &mut dyn FnMut()) {
         work();
     }

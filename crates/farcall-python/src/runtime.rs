@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use compact_str::CompactString;
-use farcall_agent::{Direction, Graph, Host, Incoming, Outgoing, Pass, Ref, Request, Responder, Value};
+use farcall_agent::{Direction, Graph, Incoming, Outgoing, Pass, Ref, Request, Responder, Runtime, Value};
 use farcall_proto::WorkerId;
 use farcall_proto::envelope::{Fault, FaultKind, Format, GATHER, Op};
 use parking_lot::Mutex;
@@ -31,9 +31,9 @@ pub fn kept(value: &Value) -> &Kept {
     value.downcast_ref().expect("a Python worker keeps nothing else")
 }
 
-pub struct PyHost;
+pub struct PyRuntime;
 
-impl Host for PyHost {
+impl Runtime for PyRuntime {
     fn serve(&self, request: Request) {
         let (op, function, message, responder) = request.open();
         let answer = Answer { responder, function, format: message.format, scope: message.context.clone() };
