@@ -8,7 +8,7 @@ MANIFESTS := Cargo.toml benchmarks/rust/Cargo.toml fuzz/Cargo.toml
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: build demo bench test test-rust test-loom test-python test-slow test-release test-gpu soak conformance lint format
+.PHONY: build demo bench test test-rust test-loom test-python test-slow test-release test-gpu soak conformance freeze-release lint format
 .NOTPARALLEL:
 
 build: .venv/installed
@@ -56,6 +56,10 @@ test-gpu: build
 
 conformance: build
 	$(BIN)/python tests/conformance/run.py $(ARGS)
+
+# Run on the commit of a release: later ones are tested against what it records.
+freeze-release: build
+	$(BIN)/python tests/released/freeze.py .
 
 lint: .venv/installed
 	set -e; for manifest in $(MANIFESTS); do \
