@@ -307,6 +307,22 @@ def test_a_rust_worker_cannot_be_the_rank_that_hosts_the_store(cluster, programs
     assert "cannot be rank 0" in cluster.run(programs["test-worker"], "ring", status=1, env=os.environ | place)
 
 
+def test_a_rust_worker_reads_its_variables_as_python_does(cluster, programs, tmp_path, monkeypatch):
+    (tmp_path / "secret").write_bytes("open sesame\r\n".encode("utf-8-sig"))
+    typed = {"RANK": '"1"', "WORLD_SIZE": "2\r", "MASTER_ADDR": " [127.0.0.1] ", "FARCALL_PEER_TIMEOUT": "1min"}
+    environment = os.environ | typed | {"FARCALL_SECRET_FILE": str(tmp_path / "secret")}
+    for name, value in [("WORLD_SIZE", ""), ("RANK", "2"), ("MASTER_ADDR", "localhost:1"), ("MASTER_PORT", "0")]:
+        assert name in cluster.run(programs["test-worker"], "ring", status=1, env=environment | {name: value})
+
+    rust = cluster.launch(programs["test-worker"], "serve", "tcp", env=environment)
+    monkeypatch.setenv("FARCALL_SECRET", "open sesame")
+    worker = cluster.worker()
+    worker.do(init, 0, 2)
+    assert worker.do(rpc.rpc_sync, "rust1", "add", (1, 2)) == 3
+    shut_down(worker)
+    ends_cleanly(rust)
+
+
 def host_store(use_libuv):
     KEPT["store"] = TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), is_master=True, use_libuv=use_libuv)
 

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from farcall import rpc
-from harness import init, ping, shut_down, until
+from harness import init, ping, post, shut_down, until, wait_for
 
 
 def failure(worker, *args, **options):
@@ -41,6 +41,41 @@ def test_groups_follow_each_other_at_one_address_with_no_pause(cluster, init_met
         worker.start(join_call_and_leave, rank, 3, init_method)
     for worker in workers:
         worker.result()
+
+
+def keep_the_store_until_told():
+    """Leave the group, but serve its store a little longer, as a rank 0 does that is slow to leave."""
+    port = int(os.environ["MASTER_PORT"])
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, multi_tenant=True)
+    rpc.shutdown()
+    wait_for("the store may go")
+    del store
+
+
+def test_a_second_group_prints_no_trace_when_the_store_of_the_first_goes_under_it(cluster):
+    slow, early = cluster.group(2)
+    slow.start(keep_the_store_until_told)
+    shut_down(early)
+    early.start(init, 1, 2)
+    until(lambda: connections_to_the_store(early))
+    post("the store may go")
+    slow.result()
+    slow.do(init, 0, 2)
+    early.result()
+    early.do(ping, "w0")
+    assert "c10d" not in early.output() + slow.output()
+
+
+def connections_to_the_store(worker):
+    port = int(os.environ["MASTER_PORT"])
+    return [each for each in worker.process.net_connections("tcp") if each.raddr and each.raddr.port == port]
+
+
+def test_a_store_with_tls_of_its_own_is_reached(cluster, monkeypatch):
+    monkeypatch.setenv("TORCH_TCPSTORE_TLS_PSK", "0123456789abcdef" * 4)
+    workers = cluster.group(2)
+    workers[1].do(ping, "w0")
+    shut_down(*workers)
 
 
 def test_the_cards_of_a_killed_group_do_not_mislead_the_next(cluster, tmp_path):

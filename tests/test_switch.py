@@ -105,6 +105,23 @@ def test_install_reaches_children(python, start_method):
     python(f"import farcall; farcall.install(); check_in_child({start_method!r})")
 
 
+def start_python_with_switch(cluster, value, **expected):
+    source = "import sys; print('installed' if 'farcall' in repr(sys.meta_path) else 'off')"
+    return cluster.run(sys.executable, "-c", source, env=os.environ | {"FARCALL_SWITCH": value}, **expected)
+
+
+def test_the_variable_takes_the_usual_words_for_on_and_off(cluster):
+    for value in ("1", "true", "True", "YES", " on\r", '"1"'):
+        assert start_python_with_switch(cluster, value) == "installed\n", value
+    for value in ("", "0", "False", "no", "off"):
+        assert start_python_with_switch(cluster, value) == "off\n", value
+
+
+def test_any_other_value_of_the_variable_stops_python_before_the_program(cluster):
+    [line] = start_python_with_switch(cluster, "ture", status=2).splitlines()
+    assert "FARCALL_SWITCH must be" in line and "'ture'" in line
+
+
 def test_run_reaches_an_isolated_interpreter(cluster):
     cluster.run(FARCALL, "run", sys.executable, "-I", PROGRAMS / "switch_checks.py")
 

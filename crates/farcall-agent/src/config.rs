@@ -1,10 +1,14 @@
-//! What an agent is started with.
+//! What an agent is started with. The Python package and the `farcall` crate both read their settings here.
+//!
+//! A value that makes no sense is an error that names its variable or option.
+
+mod launcher;
+mod secret;
+mod variables;
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
-use std::path::Path;
+use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fs};
 
 use farcall_link::Registry;
 use farcall_link::channel::{self, Channel};
@@ -14,8 +18,10 @@ use farcall_proto::handshake::Secret;
 use farcall_proto::tensor::Device;
 
 use crate::Error;
+pub use launcher::{check_rank, parse_host};
+pub use variables::Variables;
 
-/// The settings that the environment can give. A runtime lays its own options over them.
+/// The settings that the environment can give. A runtime lays its own options over them, as [`Overrides`].
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// Where to listen, and what to advertise.
@@ -32,42 +38,63 @@ pub struct Settings {
     pub queue_limit: u64,
 }
 
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
+/// What a program has set in place of the environment. Each field is the one of [`Settings`] or its [`Network`].
+#[derive(Clone, Default)]
+pub struct Overrides {
+    /// The host of the store.
+    pub store_host: Option<String>,
+    /// Where to listen.
+    pub listen: Option<String>,
+    /// What to advertise.
+    pub advertise: Option<String>,
+    /// The secret, as a file would hold it.
+    pub secret: Option<Vec<u8>>,
+    /// The files of the certificate, its key and the authority.
+    pub tls: Option<[PathBuf; 3]>,
+    /// In seconds.
+    pub peer_timeout: Option<f64>,
+    /// In seconds.
+    pub start_timeout: Option<f64>,
+    /// In bytes.
+    pub queue_limit: Option<u64>,
 }
 
-fn number(name: &str, default: f64) -> Result<f64, Error> {
-    let Some(text) = variable(name) else { return Ok(default) };
-    let parsed = text.trim().parse().ok().filter(|number| (1e-3..1e18).contains(number));
-    parsed.ok_or_else(|| Error::Start(format!("{name} must be a positive number, not {text:?}")))
-}
-
-fn secret() -> Result<Secret, Error> {
-    let bytes =
-        match (env::var_os("FARCALL_SECRET").filter(|value| !value.is_empty()), variable("FARCALL_SECRET_FILE")) {
-            (None, None) => return Ok(Secret::default()),
-            (Some(secret), None) => secret.into_encoded_bytes(),
-            (None, Some(path)) => fs::read(&path)
-                .map_err(|error| Error::Start(format!("cannot read FARCALL_SECRET_FILE {path}: {error}")))?,
-            (Some(_), Some(_)) => {
-                return Err(Error::Start("set only one of FARCALL_SECRET and FARCALL_SECRET_FILE".into()));
-            }
-        };
-    match bytes.trim_ascii() {
-        [] => Err(Error::Start("the secret in FARCALL_SECRET or FARCALL_SECRET_FILE is blank".into())),
-        secret => Ok(Secret::new(secret.to_vec())),
+impl Overrides {
+    /// The network that these and the variables give. It reads no file, since a secret's may be a pipe, which can
+    /// be read only once.
+    pub fn network(&self, variables: &Variables) -> Result<Network, Error> {
+        let mut network = network(variables)?;
+        self.apply_to_network(&mut network);
+        Ok(network)
     }
+
+    fn apply_to_network(&self, network: &mut Network) {
+        network.store_host.clone_from(&self.store_host);
+        if let Some(listen) = &self.listen {
+            network.listen = variables::unless_blank(listen);
+        }
+        if let Some(advertise) = &self.advertise {
+            network.advertise = variables::unless_blank(advertise);
+        }
+    }
+}
+
+fn network(variables: &Variables) -> Result<Network, Error> {
+    Ok(Network {
+        store_host: None,
+        listen: variables.text("FARCALL_LISTEN")?,
+        interface: variables.text("TP_SOCKET_IFNAME")?,
+        advertise: variables.text("FARCALL_ADVERTISE")?,
+    })
 }
 
 const TLS: [&str; 3] = ["FARCALL_TLS_CERT", "FARCALL_TLS_KEY", "FARCALL_TLS_CA"];
 
-/// `paths` are the values of [`TLS`].
-fn tls(paths: [Option<OsString>; 3]) -> Result<Option<Tls>, Error> {
-    match paths.map(|path| path.filter(|path| !path.is_empty())) {
+fn tls(variables: &Variables) -> Result<Option<Tls>, Error> {
+    match TLS.map(|name| variables.path(name)) {
         [None, None, None] => Ok(None),
         [Some(certificate), Some(key), Some(authority)] => {
-            let loaded = Tls::load(Path::new(&certificate), Path::new(&key), Path::new(&authority));
-            loaded.map(Some).map_err(|error| Error::Start(format!("{error}. Check {}", TLS.join(", "))))
+            load_tls(&[certificate, key, authority], &TLS.join(", ")).map(Some)
         }
         paths => {
             let unset: Vec<_> =
@@ -77,23 +104,52 @@ fn tls(paths: [Option<OsString>; 3]) -> Result<Option<Tls>, Error> {
     }
 }
 
+fn load_tls([certificate, key, authority]: &[PathBuf; 3], source: &str) -> Result<Tls, Error> {
+    Tls::load(certificate, key, authority).map_err(|error| Error::Start(format!("{error}. Check {source}")))
+}
+
+fn timeout(option: &str, seconds: f64) -> Result<Duration, Error> {
+    let too_short = || Error::Start(format!("{option} must be positive and at least 1 ms, not {seconds} s"));
+    variables::timeout_of(seconds).ok_or_else(too_short)
+}
+
 impl Settings {
     /// Reads the `FARCALL_*` variables, and `TP_SOCKET_IFNAME`.
     pub fn from_env() -> Result<Self, Error> {
-        let seconds = |name, default| number(name, default).map(|seconds| Duration::from_secs_f64(seconds.min(1e9)));
+        Self::read(&Variables::of_process())
+    }
+
+    fn read(variables: &Variables) -> Result<Self, Error> {
         Ok(Self {
-            network: Network {
-                store_host: None,
-                listen: variable("FARCALL_LISTEN"),
-                interface: variable("TP_SOCKET_IFNAME"),
-                advertise: variable("FARCALL_ADVERTISE"),
-            },
-            secret: secret()?,
-            tls: tls(TLS.map(env::var_os))?,
-            peer_timeout: seconds("FARCALL_PEER_TIMEOUT", 30.0)?,
-            start_timeout: seconds("FARCALL_START_TIMEOUT", 1800.0)?,
-            queue_limit: number("FARCALL_QUEUE_LIMIT", (4u64 << 30) as f64)? as u64,
+            network: network(variables)?,
+            secret: secret::from_variables(variables)?,
+            tls: tls(variables)?,
+            peer_timeout: variables.timeout("FARCALL_PEER_TIMEOUT")?.unwrap_or(Duration::from_secs(30)),
+            start_timeout: variables.timeout("FARCALL_START_TIMEOUT")?.unwrap_or(Duration::from_secs(1800)),
+            queue_limit: variables.bytes("FARCALL_QUEUE_LIMIT")?.unwrap_or(4 << 30),
         })
+    }
+
+    /// Lays a program's options over these settings.
+    pub fn apply(&mut self, overrides: &Overrides) -> Result<(), Error> {
+        overrides.apply_to_network(&mut self.network);
+        if let Some(bytes) = &overrides.secret {
+            self.secret = secret::from_bytes(bytes, "the option `secret`")?;
+        }
+        if let Some(paths) = &overrides.tls {
+            self.tls = Some(load_tls(paths, "the option `tls`")?);
+        }
+        if let Some(seconds) = overrides.peer_timeout {
+            self.peer_timeout = timeout("peer_timeout", seconds)?;
+        }
+        if let Some(seconds) = overrides.start_timeout {
+            self.start_timeout = timeout("start_timeout", seconds)?;
+        }
+        if let Some(bytes) = overrides.queue_limit {
+            // With a limit of one byte a caller waits for an empty queue, and with none it would wait for ever.
+            self.queue_limit = bytes.max(1);
+        }
+        Ok(())
     }
 
     /// The built-in transports, set up by these settings.
@@ -150,12 +206,51 @@ mod tests {
     use super::*;
 
     fn given(paths: [&str; 3]) -> Result<Option<Tls>, String> {
-        tls(paths.map(|path| Some(path.into()))).map_err(|error| error.to_string())
+        let pairs: Vec<_> = TLS.into_iter().zip(paths).collect();
+        tls(&Variables::of(&pairs)).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn an_option_overrides_its_variable_and_leaves_the_others() {
+        let variables = Variables::of(&[
+            ("FARCALL_LISTEN", ":7000"),
+            ("FARCALL_ADVERTISE", "gate"),
+            ("TP_SOCKET_IFNAME", "eth0\r"),
+            ("FARCALL_PEER_TIMEOUT", "5s"),
+            ("FARCALL_START_TIMEOUT", "2min"),
+            ("FARCALL_QUEUE_LIMIT", "8MiB"),
+        ]);
+        let mut settings = Settings::read(&variables).unwrap();
+        let overrides = Overrides {
+            listen: Some(" :8000 ".into()),
+            advertise: Some(String::new()),
+            peer_timeout: Some(0.5),
+            ..Overrides::default()
+        };
+        settings.apply(&overrides).unwrap();
+        for Network { listen, interface, advertise, .. } in [settings.network, overrides.network(&variables).unwrap()] {
+            assert_eq!((listen, interface, advertise), (Some(":8000".into()), Some("eth0".into()), None));
+        }
+        assert_eq!(settings.peer_timeout, Duration::from_millis(500));
+        assert_eq!((settings.start_timeout, settings.queue_limit), (Duration::from_secs(120), 8 << 20));
+    }
+
+    #[test]
+    fn an_option_that_makes_no_sense_is_named() {
+        for (name, overrides) in [
+            ("peer_timeout", Overrides { peer_timeout: Some(f64::NAN), ..Overrides::default() }),
+            ("start_timeout", Overrides { start_timeout: Some(0.0), ..Overrides::default() }),
+            ("`secret`", Overrides { secret: Some(b"\n".to_vec()), ..Overrides::default() }),
+            ("`tls`", Overrides { tls: Some(Default::default()), ..Overrides::default() }),
+        ] {
+            let error = Settings::read(&Variables::of(&[])).unwrap().apply(&overrides).unwrap_err();
+            assert!(error.to_string().contains(name), "{error}");
+        }
     }
 
     #[test]
     fn tls_takes_all_three_variables_or_none() {
-        assert!(tls([None, None, None]).unwrap().is_none() && given(["", "", ""]).unwrap().is_none());
+        assert!(tls(&Variables::of(&[])).unwrap().is_none() && given(["", "", ""]).unwrap().is_none());
         assert!(given(["a", "", ""]).unwrap_err().contains("set FARCALL_TLS_KEY and FARCALL_TLS_CA too"));
         assert!(given(["", "b", "c"]).unwrap_err().contains("set FARCALL_TLS_CERT too"));
     }

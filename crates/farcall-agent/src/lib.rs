@@ -23,7 +23,7 @@ mod trace;
 pub use agent::{Agent, deadline};
 pub use autograd::{Context, Graph, Pass};
 pub use call::{Call, Direction, Incoming, Invocation, Outgoing, Reply, Request, Responder};
-pub use config::{Config, Settings};
+pub use config::{Config, Overrides, Settings, Variables, check_rank, parse_host};
 pub use error::{Departure, Error};
 pub use group::{Carrier, Change, Event, Inlet, Store, Target};
 pub use refs::Ref;

@@ -10,6 +10,7 @@ mod bounded;
 pub mod card;
 pub mod contexts;
 pub mod credit;
+pub mod devices;
 pub mod envelope;
 pub mod frame;
 pub mod handshake;

@@ -1,23 +1,22 @@
 //! Starts agents from Python's options, over Python's stores and carriers.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farcall_agent::{Agent, Carrier, Config, Inlet, Settings, Store, status};
+use farcall_agent::{Agent, Carrier, Config, Inlet, Overrides, Settings, Store, status};
 use farcall_link::RegistryError;
-use farcall_link::transport::tcp;
 use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::agent::{PyAgent, Seconds};
 use crate::channel::PyChannel;
+use crate::devices::{DeviceMaps, parse_device_maps, parse_devices};
 use crate::errors::OrRaise;
 use crate::interpreter::{attach, interrupt_with};
 use crate::runtime::PyRuntime;
-use crate::values::parse_device;
+use crate::settings::bad_value;
 
 /// The fields of `farcall.rpc._agent.Config`.
 #[derive(FromPyObject)]
@@ -35,36 +34,35 @@ pub struct Options {
     channels: Option<Vec<String>>,
     extra_channels: Vec<PyChannel>,
     devices: Vec<String>,
-    device_maps: BTreeMap<String, Vec<(String, String)>>,
+    device_maps: DeviceMaps,
 }
 
 impl Options {
     fn into_config(self, py: Python<'_>) -> PyResult<Config> {
         let mut settings = Settings::from_env().or_raise(py)?;
-        let network = &mut settings.network;
-        network.store_host = self.store_host;
-        network.listen = self.listen.or(network.listen.take());
-        network.advertise = self.advertise.or(network.advertise.take());
-        if let Some(seconds) = self.peer_timeout {
-            let valid = Duration::try_from_secs_f64(seconds.min(1e9)).ok().filter(|_| seconds >= 1e-3);
-            settings.peer_timeout =
-                valid.ok_or_else(|| PyValueError::new_err(format!("peer_timeout must be positive, not {seconds}")))?;
-        }
+        let overrides = Overrides {
+            store_host: self.store_host,
+            listen: self.listen,
+            advertise: self.advertise,
+            peer_timeout: self.peer_timeout,
+            ..Overrides::default()
+        };
+        settings.apply(&overrides).map_err(bad_value)?;
         let mut config = Config::new(self.name, self.rank, self.world_size, settings);
         (config.threads, config.timeout) = (self.threads, self.timeout.or_none());
         let bad =
             |option: &'static str| move |error: RegistryError| PyValueError::new_err(format!("{option}: {error}"));
-        self.extra_channels
-            .into_iter()
-            .try_for_each(|channel| config.channels.register(Arc::new(channel)))
-            .map_err(bad("channels"))?;
-        self.transports.map_or(Ok(()), |names| config.transports.select(&names)).map_err(bad("_transports"))?;
-        self.channels.map_or(Ok(()), |names| config.channels.select(&names)).map_err(bad("_channels"))?;
-        config.devices = self.devices.iter().map(|device| parse_device(device)).collect::<PyResult<_>>()?;
-        for (callee, pairs) in self.device_maps {
-            let pairs = pairs.iter().map(|(source, target)| Ok((parse_device(source)?, parse_device(target)?)));
-            config.device_maps.insert(callee, pairs.collect::<PyResult<_>>()?);
+        for channel in self.extra_channels {
+            config.channels.register(Arc::new(channel)).map_err(bad("channels"))?;
         }
+        if let Some(names) = &self.transports {
+            config.transports.select(names).map_err(bad("_transports"))?;
+        }
+        if let Some(names) = &self.channels {
+            config.channels.select(names).map_err(bad("_channels"))?;
+        }
+        config.devices = parse_devices(&self.devices)?;
+        config.device_maps = parse_device_maps(self.device_maps)?;
         Ok(config)
     }
 }
@@ -156,12 +154,6 @@ pub fn survey(py: Python<'_>, store: Py<PyAny>, store_host: Option<String>, time
 #[pyfunction]
 pub fn check_name(name: &str) -> PyResult<()> {
     farcall_proto::card::check_name(name).map_err(PyRuntimeError::new_err)
-}
-
-/// Whether `host` is `localhost` or a loopback address.
-#[pyfunction]
-pub fn is_loopback_name(host: &str) -> bool {
-    tcp::is_loopback_name(host)
 }
 
 /// Equal for workers that farcall takes to be on one host.

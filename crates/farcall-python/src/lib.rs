@@ -14,6 +14,8 @@ mod profiler;
 mod promise;
 mod reference;
 mod runtime;
+mod settings;
+mod store;
 mod values;
 
 use pyo3::prelude::*;
@@ -24,14 +26,17 @@ mod _native {
     use crate::{
         agent::PyAgent,
         autograd::{PyContext, PyPass, current_context, set_current_context},
-        backend::{PyInlet, carry, check_name, host_id, is_loopback_name, join, survey},
-        devices::{declared_devices, link_to},
+        backend::{PyInlet, carry, check_name, host_id, join, survey},
+        devices::{check_device_maps, declare_devices, link_to},
         hooks::connect,
         interpreter::leak,
         log::flush_log,
         promise::{Promise, wait_all},
         reference::Reference,
         runtime::PyResponder,
+        settings::{check_rank, is_loopback_only, launcher_hosts_store, parse_host},
+        settings::{rank_and_world_size_from_env, rank_from_env, store_address_from_env},
+        store::PyTcpStore,
         values::{reduce, set_pickler},
     };
     use pyo3::prelude::*;

@@ -1,11 +1,9 @@
 //! Setting a worker up.
 
-use std::env;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farcall_agent::{Config, Settings};
+use farcall_agent::{Config, Settings, Variables};
 use farcall_link::channel::Channel;
 use serde::Serialize;
 
@@ -23,11 +21,6 @@ pub struct Builder<C = MessagePack> {
     config: Result<Config, Error>,
     channel_order: Option<Vec<String>>,
     handlers: Handlers<C>,
-}
-
-pub(crate) fn variable<T: FromStr>(name: &str) -> Result<T, Error> {
-    let text = env::var(name).map_err(|error| Error::Start(format!("cannot read {name}: {error}")))?;
-    text.trim().parse().map_err(|_| Error::Start(format!("{name} cannot be {text:?}")))
 }
 
 impl<C: Codec> Builder<C> {
@@ -49,8 +42,12 @@ impl<C: Codec> Builder<C> {
     /// # Ok::<(), farcall::Error>(())
     /// ```
     pub fn from_env(name: impl FnOnce(u32) -> String) -> Result<Self, Error> {
-        let rank = variable("RANK")?;
-        Ok(Self::new(name(rank), rank).world_size(variable("WORLD_SIZE")?))
+        let (rank, size) = Variables::of_process().rank_and_world_size().map_err(convert)?;
+        let Some(size) = size else {
+            let advice = "For a dynamic group, give the rank to Worker::builder";
+            return Err(Error::Start(format!("RANK is set, but WORLD_SIZE is empty or not set. {advice}")));
+        };
+        Ok(Self::new(name(rank), rank).world_size(size))
     }
 
     /// Fixes the size of the group, so that `join` waits for every rank. Without it the group is

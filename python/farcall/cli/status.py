@@ -15,13 +15,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlparse
 
 import farcall
 from farcall.cli.tables import CALL_STATES, render
 
 if TYPE_CHECKING:
-    from farcall.rpc._store import Meeting
+    from farcall.rpc._store import GroupStore
 
 __all__ = ["add_parser"]
 
@@ -73,38 +72,38 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
 
 def _locate(store: str) -> tuple[str, int] | str:
     """The address of a TCP store, or the path of a file store."""
-    url = urlparse(store)
-    if url.scheme == "file" and url.path:
-        return url.path
-    if url.scheme == "tcp" and url.hostname and url.port:
-        return url.hostname, url.port
-    if url.scheme != "env":
+    from farcall._init_method import store_location  # It loads the native module, which `farcall run` does without.
+
+    try:
+        location = store_location(store)
+    except ValueError as error:
+        raise ValueError(
+            f"{error}. Name the store, as in tcp://HOST:PORT, or set MASTER_ADDR and MASTER_PORT"
+        ) from None
+    if location is None:
         raise ValueError(f"the store must be tcp://HOST:PORT, file://PATH or env://, not {store!r}")
-    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
-    if not host or not port.isdecimal() or not 0 < int(port) < 1 << 16:
-        raise ValueError("name the store, as in tcp://HOST:PORT, or set MASTER_ADDR and MASTER_PORT")
-    return host, int(port)
+    return location
 
 
 @contextmanager
-def _visit(place: tuple[str, int] | str) -> Iterator[Meeting]:
+def _open_store(place: tuple[str, int] | str) -> Iterator[GroupStore]:
     from torch.distributed import FileStore
 
-    from farcall.rpc._store import Meeting
+    from farcall.rpc._store import GroupStore
 
     if isinstance(place, tuple):
-        yield Meeting.over_tcp(*place)
+        yield GroupStore.over_tcp(*place)
         return
     # A FileStore counts its users in its file, which it also creates and deletes. So only a copy is opened.
     with tempfile.TemporaryDirectory() as folder:
         with open(place, "rb") as original:
             fcntl.flock(original, fcntl.LOCK_SH)
             copy = shutil.copyfile(place, os.path.join(folder, "store"))
-        meeting = Meeting.at(FileStore(copy, -1))
+        store = GroupStore.wrapping(FileStore(copy, -1))
         try:
-            yield meeting
+            yield store
         finally:
-            meeting.close()
+            store.close()
 
 
 def _survey(place: tuple[str, int] | str, timeout: float) -> Any:
@@ -117,10 +116,10 @@ def _survey(place: tuple[str, int] | str, timeout: float) -> Any:
 
     def ask() -> None:
         try:
-            with _visit(place) as meeting:
-                meeting.get("farcall/ranks")
+            with _open_store(place) as store:
+                store.get("farcall/ranks")
                 reached.set()
-                answers = _native.survey(meeting, meeting.host, timeout)
+                answers = _native.survey(store, store.host, timeout)
             outcome.put(answers)
         except Exception as error:
             outcome.put(error)

@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-__all__ = ["alias_spec", "watch"]
+__all__ = ["alias_spec", "wrap_loading"]
 
 
 class _AliasLoader:
@@ -24,7 +24,7 @@ class _AliasLoader:
         sys.modules[module.__name__] = import_module(self._target)
 
 
-class _WatchedLoader:
+class _WrappedLoader:
     def __init__(self, spec: ModuleSpec, around: Callable[[], AbstractContextManager[None]]) -> None:
         self._spec = spec
         self._loader: Any = spec.loader
@@ -45,7 +45,7 @@ def alias_spec(name: str, target: str) -> ModuleSpec:
     return ModuleSpec(name, loader)
 
 
-def watch(spec: ModuleSpec, around: Callable[[], AbstractContextManager[None]]) -> None:
+def wrap_loading(spec: ModuleSpec, around: Callable[[], AbstractContextManager[None]]) -> None:
     """Make the body of `spec`'s module run inside the context `around()`."""
-    loader: Any = _WatchedLoader(spec, around)
+    loader: Any = _WrappedLoader(spec, around)
     spec.loader = loader

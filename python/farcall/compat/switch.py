@@ -4,7 +4,7 @@
 2. farcall's modules import torch, and the stand-ins import farcall's modules. So the rebinding waits for the
    outermost import of either to end, and never meets a module that is half loaded.
 3. A forked child inherits the switch. Any other Python child finds `SWITCH_VARIABLE` set, on which the
-   `farcall_switch.pth` file in site-packages calls `install` before the program starts.
+   `farcall_switch.pth` file in site-packages calls `follow_variable` before the program starts.
 """
 
 import os
@@ -16,12 +16,14 @@ from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from farcall.compat.loaders import alias_spec, watch
+from farcall.compat.loaders import alias_spec, wrap_loading
 from farcall.compat.rebind import PATCHES, rebind_loaded_modules, stand_in_for
 
-__all__ = ["SWITCH_VARIABLE", "install"]
+__all__ = ["SWITCH_VARIABLE", "follow_variable", "install"]
 
 SWITCH_VARIABLE = "FARCALL_SWITCH"
+_ON = ("1", "true", "yes", "on", "y", "t")
+_OFF = ("0", "false", "no", "off", "n", "f", "")
 
 
 class _Nesting(threading.local):
@@ -32,25 +34,25 @@ class _Switch:
     """An import finder. It watches for torch to load, and afterwards serves the parts of torch that load late."""
 
     def __init__(self) -> None:
-        self._thrown = False
+        self._is_applied = False
         self._torch_loaded = False
         self._nesting = _Nesting()
 
-    def throw(self) -> None:
-        if self._thrown:
+    def apply(self) -> None:
+        if self._is_applied:
             return
-        self._thrown = True
+        self._is_applied = True
         try:
             rebind_loaded_modules()
         except BaseException:
-            self._thrown = False
+            self._is_applied = False
             raise
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if not self._thrown:
+        if not self._is_applied:
             if name != "torch" and not name.startswith("farcall."):
                 return None
-            around = partial(self._throw_afterwards, name)
+            around = partial(self._apply_afterwards, name)
         elif ours := stand_in_for(name):
             return alias_spec(name, ours)
         elif name in PATCHES:
@@ -60,12 +62,12 @@ class _Switch:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if spec := finder.find_spec(name, path, target):
                 if spec.loader is not None:
-                    watch(spec, around)
+                    wrap_loading(spec, around)
                 return spec
         return None
 
     @contextmanager
-    def _throw_afterwards(self, name: str) -> Iterator[None]:
+    def _apply_afterwards(self, name: str) -> Iterator[None]:
         self._nesting.depth += 1
         try:
             yield
@@ -74,7 +76,7 @@ class _Switch:
             self._nesting.depth -= 1
             # Also after a failed import of a farcall module: torch has loaded, and must not stay unswitched.
             if self._nesting.depth == 0 and self._torch_loaded:
-                self.throw()
+                self.apply()
 
     @contextmanager
     def _patch_afterwards(self, name: str) -> Iterator[None]:
@@ -101,5 +103,18 @@ def install() -> None:
             raise RuntimeError("torch's own RPC is already running: call farcall.install() before init_rpc")
         sys.meta_path.insert(0, _switch)
     if sys.modules.get("torch"):
-        _switch.throw()
+        _switch.apply()
     os.environ[SWITCH_VARIABLE] = "1"
+
+
+def follow_variable() -> None:
+    """`install` if `SWITCH_VARIABLE` says so. It runs as Python starts, so it does without the native module."""
+    value = os.environ.get(SWITCH_VARIABLE, "")
+    word = value.strip().strip("\"'").strip().lower()
+    if word in _ON:
+        install()
+    elif word not in _OFF:
+        # Python would print an exception and go on, so the program would run on torch's RPC after all.
+        advice = "1, true, yes or on, or else 0, false, no or off"
+        print(f"farcall: {SWITCH_VARIABLE} must be {advice}, not {value!r}", file=sys.stderr, flush=True)
+        os._exit(2)

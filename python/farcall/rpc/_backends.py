@@ -10,7 +10,7 @@ from torch.distributed.constants import default_pg_timeout
 from farcall import _native
 from farcall.rpc import backend_registry
 from farcall.rpc._agent import Config, RpcAgent
-from farcall.rpc._devices import check_group, declare
+from farcall.rpc._devices import check_device_maps, present_devices
 from farcall.rpc._options import (
     DEFAULT_INIT_METHOD,
     DEFAULT_THREADS,
@@ -19,7 +19,7 @@ from farcall.rpc._options import (
     TensorPipeRpcBackendOptions,
     as_device,
 )
-from farcall.rpc._store import Meeting
+from farcall.rpc._store import GroupStore
 
 __all__ = ["FarcallAgent", "LocalRpcBackendOptions"]
 
@@ -36,7 +36,7 @@ class FarcallAgent(RpcAgent):
 
     def __init__(
         self,
-        store: Meeting | Store,
+        store: GroupStore | Store,
         name: str,
         rank: int,
         world_size: int | None,
@@ -44,7 +44,8 @@ class FarcallAgent(RpcAgent):
     ) -> None:
         options = self._options = rpc_backend_options
         _check_options(options, TensorPipeRpcBackendOptions)
-        self._meeting = store if isinstance(store, Meeting) else Meeting.at(store)
+        self._group_store = store if isinstance(store, GroupStore) else GroupStore.wrapping(store)
+        devices = [str(as_device(device)) for device in options.devices]
         device_maps = {
             callee: [(str(as_device(source)), str(as_device(target))) for source, target in device_map.items()]
             for callee, device_map in options.device_maps.items()
@@ -55,32 +56,32 @@ class FarcallAgent(RpcAgent):
             world_size,
             options.rpc_timeout,
             options.num_worker_threads,
-            store_host=self._meeting.host,
+            store_host=self._group_store.host,
             listen=options.listen,
             advertise=options.advertise,
             peer_timeout=options.peer_timeout,
             transports=options._transports,
             channels=options._channels,
-            devices=declare(name, [str(as_device(device)) for device in options.devices], device_maps),
+            devices=_native.declare_devices(name, devices, device_maps, present_devices),
             device_maps=device_maps,
         )
-        self._core = _native.join(self._config, self._meeting)
+        self._core = _native.join(self._config, self._group_store)
         try:
-            check_group(self._core, name, is_dynamic=world_size is None)
+            check_device_maps(self._core, name)
         except BaseException:
             self._core.shutdown(False, 0)
             raise
 
     def close(self) -> None:
         vars(self).pop("store", None)
-        self._meeting.close()
+        self._group_store.close()
 
     # The rest is for programs written for torch, which reach this class as `TensorPipeAgent`.
 
     @cached_property
     def store(self) -> Store:
         """A part of the group's store for the program's own keys."""
-        store = self._meeting.open()
+        store = self._group_store.open()
         if isinstance(store, TCPStore):
             # A connection serves one operation at a time, and the program's may wait for long.
             store = TCPStore(

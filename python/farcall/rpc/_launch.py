@@ -4,7 +4,6 @@ import asyncio
 import io
 import logging
 import multiprocessing
-import operator
 import os
 import pickle
 import signal
@@ -23,7 +22,7 @@ import cloudpickle
 
 from farcall import _current
 from farcall.rpc._lifecycle import init_rpc, shutdown
-from farcall.rpc._options import RpcBackendOptions
+from farcall.rpc._options import RpcBackendOptions, whole_number
 from farcall.serialization._exceptions import describe, rebuild
 from farcall.serialization._pickling import dumps, is_named_in_main
 
@@ -34,9 +33,9 @@ _Job = tuple[Callable[..., Any], tuple[Any, ...], RpcBackendOptions | None]
 
 _HOST = "127.0.0.1"
 # Seconds between SIGTERM and SIGKILL.
-_GRACE = 5
+_KILL_AFTER_SECONDS = 5
 # A worker's children inherit its pipe, so its death may close nothing, and has to be looked for.
-_POLL = 0.1
+_POLL_SECONDS = 0.1
 
 
 def launch(
@@ -64,7 +63,7 @@ def launch(
     """
     if not callable(main):
         raise TypeError(f"main must be a function that takes a rank, not {main!r}")
-    if operator.index(n) < 1:
+    if whole_number("n", n) < 1:
         raise ValueError(f"a group needs at least one worker, not {n}")
     if start_method not in ("spawn", "fork"):
         raise ValueError(f"start_method must be 'spawn' or 'fork', not {start_method!r}")
@@ -98,7 +97,7 @@ def launch(
         for worker in workers.values():
             worker.join()
             if worker.exitcode:
-                raise _death(worker)
+                raise _exit_error(worker)
         return results
 
 
@@ -139,18 +138,18 @@ def _unpack(pickled: bytes) -> _Job:
 def _collect(workers: dict[Connection, BaseProcess]) -> list[Any]:
     results: dict[Connection, Any] = {}
     while awaited := [pipe for pipe in workers if pipe not in results]:
-        wait(awaited, _POLL)
+        wait(awaited, _POLL_SECONDS)
         failure = None
         for pipe in awaited:
             ended = not workers[pipe].is_alive()
             if not pipe.poll():
                 if ended:
-                    raise _death(workers[pipe])
+                    raise _exit_error(workers[pipe])
                 continue
             try:
                 succeeded, outcome = pickle.loads(pipe.recv_bytes())
             except (EOFError, ConnectionError):
-                raise _death(workers[pipe]) from None
+                raise _exit_error(workers[pipe]) from None
             if succeeded:
                 results[pipe] = outcome
             else:
@@ -161,8 +160,8 @@ def _collect(workers: dict[Connection, BaseProcess]) -> list[Any]:
     return [results[pipe] for pipe in workers]
 
 
-def _death(worker: BaseProcess) -> RuntimeError:
-    worker.join(_GRACE)
+def _exit_error(worker: BaseProcess) -> RuntimeError:
+    worker.join(_KILL_AFTER_SECONDS)
     status = worker.exitcode or 0
     how = (
         f"was killed by signal {-status} ({signal.strsignal(-status)})"
@@ -173,7 +172,7 @@ def _death(worker: BaseProcess) -> RuntimeError:
 
 
 def _stop(workers: dict[Connection, BaseProcess]) -> None:
-    end = time.monotonic() + _GRACE
+    end = time.monotonic() + _KILL_AFTER_SECONDS
     try:
         for worker in workers.values():
             worker.terminate()
@@ -189,7 +188,7 @@ def _stop(workers: dict[Connection, BaseProcess]) -> None:
 def _work(pipe: Connection, rank: int, n: int, port: int, inherited: _Job | None) -> None:
     # A terminal sends Ctrl-C to every process, and the launcher answers for all. SIG_IGN would outlast an exec.
     signal.signal(signal.SIGINT, lambda *_: None)
-    threading.Thread(target=_follow_launcher, name="farcall-launcher", daemon=True).start()
+    threading.Thread(target=_die_with_launcher, name="farcall-launcher", daemon=True).start()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A worker that is stopped flushes nothing.
         sys.stdout.reconfigure(line_buffering=True)
@@ -212,7 +211,7 @@ def _work(pipe: Connection, rank: int, n: int, port: int, inherited: _Job | None
         threading.Event().wait()
 
 
-def _follow_launcher() -> None:
+def _die_with_launcher() -> None:
     launcher = multiprocessing.parent_process()
     assert launcher is not None
     launcher.join()

@@ -2,7 +2,6 @@
 
 import atexit
 import itertools
-import operator
 import os
 import threading
 from contextlib import suppress
@@ -14,8 +13,9 @@ from torch.distributed.constants import default_pg_timeout
 from farcall import _current, _native
 from farcall.rpc._agent import RpcAgent
 from farcall.rpc._event_loop import stop_event_loop
-from farcall.rpc._options import RpcBackendOptions
-from farcall.rpc._store import Meeting, locate
+from farcall.rpc._options import RpcBackendOptions, check_option_types, whole_number
+from farcall.rpc._place import find_rank_and_world_size
+from farcall.rpc._store import GroupStore, find_store
 from farcall.rpc.backend_registry import BackendType, construct_rpc_backend_options, init_backend
 
 __all__ = ["get_rpc_timeout", "init_rpc", "is_available", "shutdown", "start_agent"]
@@ -67,29 +67,37 @@ def init_rpc(
     if backend is None:
         backend = BackendType.FARCALL if rpc_backend_options is None else _infer_backend(rpc_backend_options)
     options = construct_rpc_backend_options(backend) if rpc_backend_options is None else rpc_backend_options
+    if backend in (BackendType.FARCALL, BackendType.LOCAL):
+        check_option_types(options)
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
     _native.check_name(name)
-    rank, world_size = operator.index(rank), None if world_size in (None, 0, -1) else operator.index(world_size or 0)
+    rank = whole_number("rank", rank)
+    world_size = None if world_size in (None, 0, -1) else whole_number("world_size", world_size)
     if _current.is_active() or not _starting.acquire(blocking=False):
         raise RuntimeError("RPC is already initialized in this process; call shutdown first")
-    meeting = None
+    store = None
     try:
         if backend is not BackendType.LOCAL:
-            meeting, rank, world_size = locate(options.init_method, rank, world_size, options)
-        store = meeting if meeting is None or backend is BackendType.FARCALL else _open(meeting, options)
-        start_agent(backend, store, name, rank, world_size, options)
+            rank, world_size = find_rank_and_world_size(options.init_method, rank, world_size)
+            store = find_store(options.init_method, rank, world_size, options)
+        if store is None or backend is BackendType.FARCALL:
+            start_agent(backend, store, name, rank, world_size, options)
+        else:
+            start_agent(backend, _store_for_other_backend(store, options), name, rank, world_size, options)
     except BaseException:
         # The traceback would keep the store, and with it the port.
-        if meeting is not None:
-            meeting.close()
+        if store is not None:
+            store.close()
         raise
     finally:
         _starting.release()
         _native.flush_log()
 
 
-def _open(meeting: Meeting, options: RpcBackendOptions) -> Store:
+def _store_for_other_backend(shared: GroupStore, options: RpcBackendOptions) -> Store:
     limit = timedelta(seconds=options.rpc_timeout) or default_pg_timeout
-    store = PrefixStore(f"rpc_prefix_{next(_groups)}", meeting.wait_until_open(limit))
+    store = PrefixStore(f"rpc_prefix_{next(_groups)}", shared.wait_until_open(limit))
     store.set_timeout(limit)
     return store
 

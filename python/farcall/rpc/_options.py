@@ -1,7 +1,9 @@
 """The options of backends."""
 
+import operator
 from collections.abc import Iterable, Mapping
 from numbers import Real
+from typing import Any, SupportsFloat, SupportsIndex
 
 import torch
 
@@ -13,6 +15,8 @@ __all__ = [
     "RpcBackendOptions",
     "TensorPipeRpcBackendOptions",
     "as_device",
+    "check_option_types",
+    "whole_number",
 ]
 
 DEFAULT_INIT_METHOD = "env://"
@@ -45,6 +49,47 @@ class RpcBackendOptions:
             raise ValueError(f"rpc_timeout must be non-negative, not {rpc_timeout}")
         self.rpc_timeout = float(rpc_timeout)
         self.init_method = init_method
+
+
+def whole_number(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, not {value!r}") from None
+
+
+def check_option_types(options: RpcBackendOptions) -> None:
+    """For the built-in backends. It is left to `init_rpc`, since a program may set an attribute at any time before."""
+
+    def check(name: str, kind: Any, expected: str) -> None:
+        value = getattr(options, name, None)
+        # A string is iterable too.
+        if value is not None and (not isinstance(value, kind) or (kind is Iterable and isinstance(value, str))):
+            raise TypeError(f"{name} must be {expected}, not {value!r}")
+
+    check("num_worker_threads", SupportsIndex, "an int")
+    check("rpc_timeout", SupportsFloat, "a number of seconds")
+    check("peer_timeout", SupportsFloat, "a number of seconds")
+    check("listen", str, "a string such as ':7000'")
+    check("advertise", str, "a string such as 'HOST:7000'")
+    check("_transports", Iterable, "a list of names")
+    check("_channels", Iterable, "a list of names")
+    _check_thread_count(getattr(options, "num_worker_threads", DEFAULT_THREADS))
+
+
+def _check_thread_count(count: Any) -> None:
+    if not isinstance(count, SupportsFloat):
+        raise TypeError(f"num_worker_threads must be an int, not {count!r}")
+    if float(count) < 1:
+        raise ValueError(f"num_worker_threads must be positive, not {count}")
+
+
+def _device_of(option: str, device: DeviceLike) -> torch.device:
+    try:
+        return as_device(device)
+    except (RuntimeError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise type(error)(f"{option} holds {device!r}, which is no device: {cause}") from None
 
 
 def as_device(device: DeviceLike) -> torch.device:
@@ -86,8 +131,7 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
         _channels: list[str] | None = None,
     ) -> None:
         super().__init__(rpc_timeout, init_method)
-        if num_worker_threads < 1:
-            raise ValueError(f"num_worker_threads must be positive, not {num_worker_threads}")
+        _check_thread_count(num_worker_threads)
         self.num_worker_threads = num_worker_threads
         self.listen, self.advertise, self.peer_timeout = listen, advertise, peer_timeout
         self._transports, self._channels = _transports, _channels
@@ -98,8 +142,11 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
 
     def set_device_map(self, to: str, device_map: Mapping[DeviceLike, DeviceLike]) -> None:
         """Add to the map that says where the tensors of calls to `to` arrive. Results come back by its inverse."""
+        if not isinstance(to, str) or not isinstance(device_map, Mapping):
+            raise TypeError(f"device_maps takes a worker's name and a dict of devices, not {to!r} and {device_map!r}")
         merged = dict(self.device_maps.get(to, {}))
-        for source, target in ((as_device(source), as_device(target)) for source, target in device_map.items()):
+        for pair in device_map.items():
+            source, target = (_device_of("device_maps", device) for device in pair)
             # Two sources with one target are for `init_rpc` to refuse, where programs written for torch expect it.
             if merged.setdefault(source, target) != target:
                 raise ValueError(
@@ -110,4 +157,6 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
 
     def set_devices(self, devices: Iterable[DeviceLike]) -> None:
         """Name the accelerators that this worker may use."""
-        self.devices = [as_device(device) for device in devices]
+        if isinstance(devices, str) or not isinstance(devices, Iterable):
+            raise TypeError(f"devices must be a list of devices, not {devices!r}")
+        self.devices = [_device_of("devices", device) for device in devices]

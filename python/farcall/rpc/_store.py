@@ -1,30 +1,33 @@
 """Finds the c10d store that an `init_method` names, and gives the agent its view of it."""
 
+import logging
 import os
-import re
 import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Self
-from urllib.parse import parse_qsl, urlparse
+from functools import partial
+from urllib.parse import parse_qsl
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from farcall import _native
+from farcall import _init_method, _native
 
-__all__ = ["Meeting", "locate"]
+__all__ = ["GroupStore", "find_store"]
 
-# How long one operation on a TCP store may take. The agent tries again after a failure.
-_OPERATION = timedelta(seconds=30)
+_log = logging.getLogger("farcall")
+
+# How long one operation of torch's client may take. The agent tries again after a failure.
+_OPERATION_TIMEOUT = timedelta(seconds=30)
 _PROBE_SECONDS = 2
-# The port of each meeting whose store this process serves.
-_hosted: "WeakKeyDictionary[Meeting, int]" = WeakKeyDictionary()
+_STORE_TLS_PREFIX = "TORCH_TCPSTORE_TLS_"
+# The port of each store that this process serves.
+_hosted_ports: "WeakKeyDictionary[GroupStore, int]" = WeakKeyDictionary()
 
 
-class Meeting:
+class GroupStore:
     """A store as the agent uses it: opened when first needed, and again after a failure, which raises OSError."""
 
     def __init__(self, opener: Callable[[], dist.Store], host: str | None) -> None:
@@ -32,27 +35,21 @@ class Meeting:
         self._opener: Callable[[], dist.Store] | None = opener
         self._store: dist.Store | None = None
 
-    @classmethod
-    def at(cls, store: dist.Store) -> Self:
-        """A meeting at a store that is open already."""
+    @staticmethod
+    def wrapping(store: dist.Store) -> "GroupStore":
+        """A store that is open already."""
         inner = store
         while isinstance(inner, dist.PrefixStore):
             inner = inner.underlying_store
-        return cls(lambda: store, inner.host if isinstance(inner, dist.TCPStore) else None)
+        return GroupStore(lambda: store, inner.host if isinstance(inner, dist.TCPStore) else None)
 
-    @classmethod
-    def over_tcp(cls, host: str, port: int) -> Self:
-        """A meeting at a TCP store that another process hosts."""
-
-        def connect() -> dist.Store:
-            # torch's client would wait for the server deaf to Ctrl-C, and fill the log meanwhile.
-            try:
-                socket.create_connection((host, port), _PROBE_SECONDS).close()
-            except OSError as error:
-                raise OSError(f"nothing answers at {host}:{port}: {error}") from None
-            return dist.TCPStore(host, port, timeout=_OPERATION)
-
-        return cls(connect, host)
+    @staticmethod
+    def over_tcp(host: str, port: int) -> "GroupStore":
+        """A TCP store that another process hosts."""
+        # Only torch's client speaks the store's TLS.
+        if any(value for name, value in os.environ.items() if name.startswith(_STORE_TLS_PREFIX)):
+            return GroupStore(partial(_connect, host, port), host)
+        return _QuietTcpStore(host, port)
 
     def open(self) -> dist.Store:
         if self._opener is None:
@@ -74,7 +71,7 @@ class Meeting:
     def close(self) -> None:
         """Let go of the store, which frees its port if this process hosts it and nothing else uses it."""
         self._opener = self._store = None
-        _hosted.pop(self, None)
+        _hosted_ports.pop(self, None)
 
     @contextmanager
     def _using(self) -> Iterator[dist.Store]:
@@ -97,6 +94,45 @@ class Meeting:
             return store.compare_set(key, expected or b"", value) == value  # type: ignore[arg-type]
 
 
+class _QuietTcpStore(GroupStore):
+    """Gives the agent farcall's own client, since torch's prints a C++ trace whenever its server goes.
+
+    That is no fault here: a worker that starts its next group early reaches the store of the last, and the survivors of
+    rank 0 keep asking for its successor.
+    """
+
+    def __init__(self, host: str, port: int) -> None:
+        super().__init__(partial(_connect, host, port), host)
+        self._client: _native.TcpStore | None = _native.TcpStore(host, port)
+
+    def close(self) -> None:
+        super().close()
+        self._client = None
+
+    def _open_client(self) -> _native.TcpStore:
+        if (client := self._client) is None:
+            raise OSError("the store is closed")
+        return client
+
+    def get(self, key: str) -> bytes | None:
+        return self._open_client().get(key)
+
+    def set(self, key: str, value: bytes) -> None:
+        self._open_client().set(key, value)
+
+    def compare_set(self, key: str, expected: bytes | None, value: bytes) -> bool:
+        return self._open_client().compare_set(key, expected, value)
+
+
+def _connect(host: str, port: int) -> dist.Store:
+    # torch's client would wait for the server deaf to Ctrl-C, and fill the log meanwhile.
+    try:
+        socket.create_connection((host, port), _PROBE_SECONDS).close()
+    except OSError as error:
+        raise OSError(f"nothing answers at {host}:{port}: {error}") from None
+    return dist.TCPStore(host, port, timeout=_OPERATION_TIMEOUT)
+
+
 def _sockets_on(port: int) -> Iterator[socket.socket]:
     """This process's sockets that have `port` at their own end, each borrowed until the next is asked for."""
     for descriptor in map(int, os.listdir("/dev/fd")):
@@ -116,25 +152,14 @@ def _sockets_on(port: int) -> Iterator[socket.socket]:
 
 def _release_ports_in_child() -> None:
     """A child has no thread to serve a store, and would only keep a restarted rank 0 from its port."""
-    for port in _hosted.values():
+    for port in _hosted_ports.values():
         for inherited in _sockets_on(port):
             with open(os.devnull, "rb") as inert:
                 os.dup2(inert.fileno(), inherited.fileno(), inheritable=False)
-    _hosted.clear()
+    _hosted_ports.clear()
 
 
 os.register_at_fork(after_in_child=_release_ports_in_child)
-
-
-def _names_another_interface(options: object) -> bool:
-    """Whether the worker is told to be reachable from other hosts, which must then reach the store too."""
-    listen, advertise = (
-        getattr(options, name, None) or os.environ.get(f"FARCALL_{name.upper()}", "")
-        for name in ("listen", "advertise")
-    )
-    hosts = [re.sub(r"^\[(.*)\].*|^([^:]*):[^:]*$", r"\1\2", address.strip()) for address in (listen, advertise)]
-    by_name = not hosts[0] and os.environ.get("TP_SOCKET_IFNAME", "") not in ("", "lo")
-    return by_name or any(host and not _native.is_loopback_name(host) for host in hosts)
 
 
 def _loopback_listener(host: str, port: int) -> int | None:
@@ -152,7 +177,7 @@ def _host_store(host: str, port: int, loopback_only: bool) -> dist.Store:
             host,
             port,
             is_master=True,
-            timeout=_OPERATION,
+            timeout=_OPERATION_TIMEOUT,
             wait_for_workers=False,
             multi_tenant=True,
             master_listen_fd=_loopback_listener(host, port) if loopback_only else None,
@@ -162,67 +187,43 @@ def _host_store(host: str, port: int, loopback_only: bool) -> dist.Store:
         cause = str(error).partition("\n")[0]
         raise RuntimeError(
             f"rank 0 cannot host the store at {host}:{port}: {cause}. "
-            "If that says Address already in use, another program or another rank 0 has the port: choose a free one"
+            "If that says Address already in use, another program or another rank 0 has the port: choose a free one. "
+            "The address is MASTER_ADDR and MASTER_PORT, or the one in init_method"
         ) from None
 
 
-def _variable(name: str) -> str:
-    if value := os.environ.get(name):
-        return value
-    raise ValueError(f"init_method env://: environment variable {name} expected, but not set")
+def _open_file_store(path: str) -> dist.Store:
+    # Another worker may be about to make the folder, and torch waits for that in silence.
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        _log.warning("init_method names the file %s, whose folder does not exist", path)
+    # Told the size, the store would delete its file when that many have left, even under the next group.
+    return dist.FileStore(path, -1)
 
 
-def _number(name: str, text: str) -> int:
+def _open_registered_store(init_method: str, rank: int, world_size: int | None) -> dist.Store:
+    """A store of a scheme that the program has registered with torch."""
+    url = _init_method.parse(init_method)
+    query = "&".join(f"{key}={value}" for key, value in parse_qsl(url.query) if key not in ("rank", "world_size"))
     try:
-        return int(text)
-    except ValueError:
-        raise ValueError(f"{name} must be a whole number, not {text!r}") from None
+        stores = dist.rendezvous(url._replace(query=query).geturl(), rank, world_size or -1)
+    except RuntimeError as error:
+        raise RuntimeError(*_init_method.malformed(init_method, error).args) from None
+    store: dist.Store = next(stores)[0]
+    return store
 
 
-def _launcher_hosts(port: int) -> bool:
-    """torchrun's store is on rank 0's host and on every address there, so the port alone tells."""
-    return os.environ.get("MASTER_PORT") == str(port) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-
-
-def locate(
-    init_method: str, rank: int, world_size: int | None, options: object = None
-) -> tuple[Meeting, int, int | None]:
-    """The meeting, and the rank and world size once the URL and the launcher have had their say.
-
-    A launcher's WORLD_SIZE counts only if the rank comes from it too: with a rank and no size, the group is dynamic.
-    """
-    url = urlparse(init_method)
-    query = dict(parse_qsl(url.query))
-    if world_size is None and "world_size" in query:
-        world_size = _number("world_size", query["world_size"])
-    if rank == -1 and "rank" in query:
-        rank = _number("rank", query["rank"])
-    elif rank == -1 and url.scheme == "env":
-        rank = _number("RANK", _variable("RANK"))
-        if world_size is None and os.environ.get("WORLD_SIZE"):
-            world_size = _number("WORLD_SIZE", os.environ["WORLD_SIZE"])
-    elif rank == -1:
-        raise ValueError(f"init_method {init_method}: rank parameter missing; pass a rank to init_rpc")
-    if not 0 <= rank < (world_size or 1 << 16):
-        raise ValueError(f"rank {rank} is not valid: it must be at least 0 and below {world_size or 1 << 16}")
-
-    if url.scheme == "env":
-        host, port = _variable("MASTER_ADDR"), _number("MASTER_PORT", _variable("MASTER_PORT"))
-    elif url.scheme == "tcp" and url.hostname and url.port is not None:
-        host, port = url.hostname, url.port
-    elif url.scheme == "tcp":
-        raise ValueError(f"init_method {init_method}: host or port number missing; write tcp://HOST:PORT")
-    elif url.scheme == "file":
-        # Told the size, the store would delete its file when that many have left, even under the next group.
-        return Meeting.at(dist.FileStore(url.path, -1)), rank, world_size
-    else:
-        bare = url._replace(query="&".join(f"{k}={v}" for k, v in query.items() if k not in ("rank", "world_size")))
-        return Meeting.at(next(dist.rendezvous(bare.geturl(), rank, world_size or -1))[0]), rank, world_size
-    if not 0 < port < 1 << 16:
-        raise ValueError(f"the store's port must be from 1 to 65535, not {port}")
-    if rank != 0 or _launcher_hosts(port):
-        return Meeting.over_tcp(host, port), rank, world_size
-    loopback_only = _native.is_loopback_name(host) and not _names_another_interface(options)
-    meeting = Meeting.at(_host_store(host, port, loopback_only))
-    _hosted[meeting] = port
-    return meeting, rank, world_size
+def find_store(init_method: str, rank: int, world_size: int | None, options: object) -> GroupStore:
+    """The store that `init_method` names. Rank 0 starts to serve a TCP store, unless the launcher does."""
+    location = _init_method.store_location(init_method)
+    if location is None:
+        return GroupStore.wrapping(_open_registered_store(init_method, rank, world_size))
+    if isinstance(location, str):
+        return GroupStore.wrapping(_open_file_store(location))
+    host, port = location
+    if rank != 0 or _native.launcher_hosts_store(port):
+        return GroupStore.over_tcp(host, port)
+    # Other hosts that are to reach this worker must reach the store too.
+    listen, advertise = getattr(options, "listen", None), getattr(options, "advertise", None)
+    store = GroupStore.wrapping(_host_store(host, port, _native.is_loopback_only(host, listen, advertise)))
+    _hosted_ports[store] = port
+    return store

@@ -7,6 +7,7 @@ mod common;
 mod backward;
 mod contexts;
 mod credit;
+mod devices;
 mod frame;
 mod handshake;
 mod layout;

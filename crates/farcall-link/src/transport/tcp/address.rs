@@ -14,6 +14,12 @@ use crate::fork::Private;
 
 const STORE_HOST: &str = "*";
 
+// What people call each field of `Network`.
+const STORE_SETTING: &str = "the store's host (MASTER_ADDR, or the one in init_method)";
+const LISTEN_SETTING: &str = "the option `listen`, or else FARCALL_LISTEN";
+const INTERFACE_SETTING: &str = "TP_SOCKET_IFNAME";
+const ADVERTISE_SETTING: &str = "the option `advertise`, or else FARCALL_ADVERTISE";
+
 /// The settings that decide a worker's addresses. The default suits a store that is not on the network.
 #[derive(Clone, Debug, Default)]
 pub struct Network {
@@ -36,6 +42,11 @@ fn invalid(message: String) -> io::Error {
     io::Error::new(ErrorKind::InvalidInput, message)
 }
 
+/// Adds to an error the setting that led to it.
+fn blame(setting: &str) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{error}. Check {setting}"))
+}
+
 /// Splits `HOST`, `HOST:PORTS`, `[V6]`, `[V6]:PORTS` or a bare `V6`.
 fn split(text: &str) -> io::Result<(&str, Option<RangeInclusive<u16>>)> {
     let text = text.trim();
@@ -45,7 +56,7 @@ fn split(text: &str) -> io::Result<(&str, Option<RangeInclusive<u16>>)> {
     };
     let range = |ports: &str| {
         let (first, last) = ports.split_once('-').unwrap_or((ports, ports));
-        let range = first.parse().ok().zip(last.parse().ok()).map(|(first, last)| first..=last);
+        let range = first.trim().parse().ok().zip(last.trim().parse().ok()).map(|(first, last)| first..=last);
         range
             .filter(|range| !range.is_empty())
             .ok_or_else(|| invalid(format!("{text:?} has no valid port or range of ports")))
@@ -99,6 +110,22 @@ fn listen_on(address: SocketAddr) -> io::Result<Private<TcpListener>> {
 }
 
 impl Network {
+    /// Whether the store is on loopback, and no setting asks that other hosts reach this worker. A malformed
+    /// setting asks nothing, and is reported when the worker listens.
+    pub fn is_loopback_only(&self) -> bool {
+        fn host(address: Option<&str>) -> Option<&str> {
+            let (host, _ports) = split(address?).ok()?;
+            (!host.is_empty()).then_some(host)
+        }
+        let listens_on_loopback = match host(self.listen.as_deref()) {
+            Some(host) => is_loopback_name(host),
+            None => self.interface.as_deref().is_none_or(|name| name == "lo"),
+        };
+        listens_on_loopback
+            && host(self.advertise.as_deref()).is_none_or(is_loopback_name)
+            && self.store_host.as_deref().is_some_and(is_loopback_name)
+    }
+
     /// The local address of the route to the store, or `None` if the store is on this host.
     fn route(store_host: &str) -> io::Result<Option<IpAddr>> {
         let mut failure = invalid(format!("{store_host:?} resolves to nothing"));
@@ -118,11 +145,12 @@ impl Network {
     /// The address that the settings name, if they do.
     fn named(&self, host: &str) -> io::Result<Option<IpAddr>> {
         if !host.is_empty() {
-            return Ok(lookup(host, 0)?.first().map(SocketAddr::ip));
+            return Ok(lookup(host, 0).map_err(blame(LISTEN_SETTING))?.first().map(SocketAddr::ip));
         }
         let Some(name) = &self.interface else { return Ok(None) };
         let found = interface_address(|interface| interface.name == *name)?;
-        found.map(Some).ok_or_else(|| invalid(format!("the interface {name:?} has no address")))
+        let missing = || invalid(format!("this host has no interface {name:?} with an address"));
+        found.map(Some).ok_or_else(missing).map_err(blame(INTERFACE_SETTING))
     }
 
     /// The host that others reach when the settings name none, and its address if only that need be bound.
@@ -131,7 +159,9 @@ impl Network {
         let only = |ip: IpAddr| (ip.to_string(), Some(ip));
         Ok(match self.store_host.as_deref() {
             Some(store) if is_loopback_name(store) => only(store.parse().unwrap_or(loopback)),
-            Some(store) => Self::route(store)?.map_or((STORE_HOST.to_owned(), None), only),
+            Some(store) => {
+                Self::route(store).map_err(blame(STORE_SETTING))?.map_or((STORE_HOST.to_owned(), None), only)
+            }
             None => (
                 interface_address(|found| !found.is_loopback() && found.is_oper_up())?.unwrap_or(loopback).to_string(),
                 None,
@@ -141,9 +171,10 @@ impl Network {
 
     /// Starts listening, and returns the address to publish.
     pub(super) fn bind(&self) -> io::Result<(Private<TcpListener>, String)> {
-        let advertise = self.advertise.as_deref().map(split_advertised).transpose()?;
+        let advertise =
+            self.advertise.as_deref().map(split_advertised).transpose().map_err(blame(ADVERTISE_SETTING))?;
         let loopback_store = self.store_host.as_deref().is_some_and(is_loopback_name);
-        let (host, ports) = split(self.listen.as_deref().unwrap_or(""))?;
+        let (host, ports) = split(self.listen.as_deref().unwrap_or("")).map_err(blame(LISTEN_SETTING))?;
         let (host, ip) = match self.named(host)? {
             Some(ip) if ip.is_unspecified() => (self.automatic()?.0, Some(ip)),
             Some(ip) => (ip.to_string(), Some(ip)),
@@ -164,10 +195,8 @@ impl Network {
         let mut ports = ports.unwrap_or(0..=0);
         let last = ports.next_back().unwrap_or(0);
         let socket = ports.find_map(|port| on_port(port).ok()).map_or_else(|| on_port(last), Ok).map_err(|error| {
-            io::Error::new(
-                error.kind(),
-                format!("cannot listen on {}: {error}", self.listen.as_deref().unwrap_or(&host)),
-            )
+            let place = self.listen.as_deref().unwrap_or(&host);
+            io::Error::new(error.kind(), format!("cannot listen on {place}: {error}. Check {LISTEN_SETTING}"))
         })?;
         let mut local = socket.local_addr()?;
         if local.ip().is_unspecified() {
@@ -185,5 +214,56 @@ impl Network {
         let (host, ports) = split(if same_host { local } else { advertised }).map_err(|_| malformed())?;
         let host = if host == STORE_HOST { self.store_host.as_deref().ok_or_else(malformed)? } else { host };
         lookup(host, *ports.ok_or_else(malformed)?.start())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn network([store_host, listen, interface, advertise]: [&str; 4]) -> Network {
+        let given = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+        Network {
+            store_host: given(store_host),
+            listen: given(listen),
+            interface: given(interface),
+            advertise: given(advertise),
+        }
+    }
+
+    #[test]
+    fn any_setting_beyond_loopback_opens_the_worker_to_other_hosts() {
+        for (settings, is_loopback_only) in [
+            (["localhost", "", "", ""], true),
+            (["::1", ":7000-7007", "lo", "[::1]:9"], true),
+            (["localhost", "127.0.0.1", "eth0", ""], true),
+            (["localhost", "7000", "", ""], true),
+            (["localhost", ":7000", "eth0", ""], false),
+            (["localhost", "[::]:7000", "", ""], false),
+            (["localhost", "", "", "gate.example"], false),
+            (["node", "", "", ""], false),
+            (["", "", "", ""], false),
+        ] {
+            assert_eq!(network(settings).is_loopback_only(), is_loopback_only, "{settings:?}");
+        }
+    }
+
+    #[test]
+    fn an_error_names_the_setting_to_change() {
+        for (settings, name) in [
+            (["localhost", "7000", "", ""], "FARCALL_LISTEN"),
+            (["localhost", "192.0.2.1", "", ""], "FARCALL_LISTEN"),
+            (["localhost", "", "eth0,eth1", ""], "TP_SOCKET_IFNAME"),
+            (["localhost", "", "", "0.0.0.0"], "FARCALL_ADVERTISE"),
+            (["no\0host", "", "", ""], "MASTER_ADDR"),
+        ] {
+            let error = network(settings).bind().err().unwrap();
+            assert!(error.to_string().contains(name), "{error}");
+        }
+    }
+
+    #[test]
+    fn ports_may_have_spaces_around_them() {
+        assert_eq!(split("node: 7000 - 7007").unwrap(), ("node", Some(7000..=7007)));
     }
 }

@@ -16,9 +16,8 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
+use farcall_agent::Store;
 use parking_lot::Mutex;
-
-use super::Store;
 
 const VALIDATE: u8 = 0;
 const SET: u8 = 1;
@@ -31,22 +30,16 @@ const MAGIC: u32 = 0x3C85_F7CE;
 /// The server's limits, past which it closes the connection.
 const KEY: usize = 8 << 10;
 const VALUE: usize = 8 << 20;
-/// The longest wait for a connection, a read or a write.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// The longest wait for a connection. Ctrl-C is not heard meanwhile.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// The longest wait for a read or a write.
+const IO_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A client for the `TCPStore` that torchrun or a Python worker hosts. It does not speak TLS.
 ///
 /// It connects on first use, and again after an error. Keys are limited to 8 KiB and values to 8 MiB.
 /// The server does not say whether an exchange took place, so `compare_set` says whether the key now has
 /// the value. It is also true of a missing key if `value` is the one expected, since the server echoes that.
-///
-/// ```no_run
-/// use farcall::store::{Store, TcpStore};
-///
-/// let store = TcpStore::new("localhost", 29500);
-/// store.set("epoch", b"3")?; // Python's `store.get("epoch")` now returns b"3"
-/// # Ok::<(), std::io::Error>(())
-/// ```
 #[derive(Debug)]
 pub struct TcpStore {
     host: String,
@@ -63,7 +56,9 @@ impl TcpStore {
     fn connect(&self) -> io::Result<Connection> {
         let mut failure = io::Error::new(ErrorKind::NotFound, "the host has no address");
         for address in (self.host.trim_matches(['[', ']']), self.port).to_socket_addrs()? {
-            match TcpStream::connect_timeout(&address, PATIENCE).and_then(Connection::open) {
+            let socket = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)
+                .map_err(|error| io::Error::new(error.kind(), format!("nothing answers at {address}: {error}")));
+            match socket.and_then(Connection::open) {
                 Ok(connection) => return Ok(connection),
                 Err(error) => failure = error,
             }
@@ -130,8 +125,8 @@ struct Connection(TcpStream);
 impl Connection {
     fn open(socket: TcpStream) -> io::Result<Self> {
         socket.set_nodelay(true)?;
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(IO_TIMEOUT))?;
+        socket.set_write_timeout(Some(IO_TIMEOUT))?;
         let mut connection = Self(socket);
         connection.send(VALIDATE, &[&MAGIC.to_ne_bytes()])?;
         connection.ping()?;

@@ -7,9 +7,8 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use farcall_agent::Store;
 use rustix::fs::{FlockOperation, flock};
-
-use super::Store;
 
 /// How long a writer waits for the lock, whose holder may be suspended.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -18,17 +17,6 @@ const PATIENCE: Duration = Duration::from_secs(10);
 ///
 /// A missing directory is made, for this user alone. It can serve one group after another, and needs
 /// no cleaning in between. Python workers cannot meet here: this is not torch's `FileStore`.
-///
-/// ```
-/// use farcall::store::{DirectoryStore, Store};
-///
-/// let folder = tempfile::tempdir()?;
-/// let store = DirectoryStore::new(folder.path());
-/// assert!(store.compare_set("leader", None, b"w0")?);
-/// assert!(!store.compare_set("leader", None, b"w1")?);
-/// assert_eq!(store.get("leader")?.as_deref(), Some(&b"w0"[..]));
-/// # Ok::<(), std::io::Error>(())
-/// ```
 #[derive(Clone, Debug)]
 pub struct DirectoryStore {
     path: PathBuf,
