@@ -14,7 +14,7 @@ import torch
 
 from farcall import _native
 from farcall.serialization._pickling import REDUCERS, ByValuePickler, Reducer
-from farcall.serialization._tensors import tied
+from farcall.serialization._tensors import with_origin
 
 __all__ = ["Call", "Pickler", "overriding_pickler", "use_pickler"]
 
@@ -69,7 +69,7 @@ class _TablePickler(ByValuePickler):
             reduced = reducer(value)
         context = _sending.context
         if context and reduced is not NotImplemented and isinstance(value, torch.Tensor) and value.requires_grad:
-            return tied(value, reduced, context.state.record_alone(context, value))
+            return with_origin(value, reduced, context.state.record_alone(context, value))
         if reduced is NotImplemented and isinstance(value, torch.Tensor | _native.Reference):
             self.table.append(value)
             reduced = _from_table, (len(self.table) - 1,)
@@ -103,7 +103,7 @@ class Pickler:
         return _load(data, table)
 
 
-class _Pickled:
+class _PickledCall:
     def __init__(self, pickler: Serializer, call: tuple[Any, tuple[Any, ...], dict[str, Any] | None]) -> None:
         function, args, kwargs = call
         outer, _sending.context = _sending.context, _native.current_context() if torch.is_grad_enabled() else None
@@ -120,8 +120,8 @@ def overriding_pickler() -> Serializer | None:
     return _in_force[-1] if _in_force else None
 
 
-def _apply() -> None:
-    _native.set_pickler(partial(_Pickled, _in_force[-1]) if _in_force else None)
+def _install_innermost() -> None:
+    _native.set_pickler(partial(_PickledCall, _in_force[-1]) if _in_force else None)
 
 
 @contextmanager
@@ -131,10 +131,10 @@ def use_pickler(pickler: Serializer) -> Iterator[None]:
     Results still travel by the default. Blocks may nest, and the innermost one counts.
     """
     _in_force.append(pickler)
-    _apply()
+    _install_innermost()
     try:
         yield
     finally:
         # Blocks on different threads need not end in order.
         del _in_force[max(index for index, other in enumerate(_in_force) if other is pickler)]
-        _apply()
+        _install_innermost()

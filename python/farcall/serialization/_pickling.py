@@ -78,7 +78,7 @@ def dumps(value: object) -> bytes:
     return file.getvalue()
 
 
-def _same(value: object) -> object:
+def _identity(value: object) -> object:
     return value
 
 
@@ -95,9 +95,9 @@ def _reduce_array(array: Any) -> Any:
     ):
         return NotImplemented
     if flags.forc and array.nbytes >= _OUT_OF_BAND:
-        return _same, (_as_writable(array),)
+        return _identity, (_as_writable(array),)
     packed = array.copy(order="K")
-    return _same, (packed if packed.flags.forc else array.copy(order="C"),)
+    return _identity, (packed if packed.flags.forc else array.copy(order="C"),)
 
 
 def _as_writable(array: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
-__all__ = ["PLAIN_DTYPES", "Origin", "reduce_tensor", "tied"]
+__all__ = ["PLAIN_DTYPES", "Origin", "reduce_tensor", "with_origin"]
 
 PLAIN_DTYPES = frozenset(
     {
@@ -20,7 +20,7 @@ PLAIN_DTYPES = frozenset(
         *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128, torch.bool),
     }
 )
-_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _STOCK_REDUCERS = (Tensor.__reduce_ex__, Parameter.__reduce_ex__)
 
 
@@ -43,19 +43,19 @@ def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None) -> 
         or kind in copyreg.dispatch_table
     )
     if reduces_itself:
-        return NotImplemented if record is None else _reduce_opaque(tensor, record(tensor))
+        return NotImplemented if record is None else _reduce_self_pickling(tensor, record(tensor))
     if kind is Tensor and not tensor.requires_grad and not tensor.__dict__:
         return _reduce_data(tensor)
     if record is not None and tensor.is_nested:
         # An autograd Function cannot take a strided nested tensor, so the gradient goes through its parts.
-        return _nest, (list(tensor.unbind()),)
+        return _rebuild_nested, (list(tensor.unbind()),)
     with torch._C.DisableTorchFunctionSubclass():
         origin = None if record is None else record(tensor)
         arguments = (Tensor.detach(tensor), kind, tensor.requires_grad, origin)
-    return _dress, arguments, tensor.__getstate__(), None, None, _set_state
+    return _rebuild_tensor, arguments, tensor.__getstate__(), None, None, _set_state
 
 
-def _dress(data: Tensor, kind: type[Tensor], requires_grad: bool, origin: Origin | None) -> Tensor:
+def _rebuild_tensor(data: Tensor, kind: type[Tensor], requires_grad: bool, origin: Origin | None) -> Tensor:
     if origin is not None and not issubclass(kind, Parameter):
         with torch.inference_mode(False):
             attached = origin.attach(data)
@@ -66,7 +66,7 @@ def _dress(data: Tensor, kind: type[Tensor], requires_grad: bool, origin: Origin
     return tensor
 
 
-def _nest(parts: list[Tensor]) -> Tensor:
+def _rebuild_nested(parts: list[Tensor]) -> Tensor:
     with torch.inference_mode(False):
         return torch.nested.as_nested_tensor(parts)
 
@@ -80,22 +80,22 @@ def _set_state(tensor: Tensor, state: Any) -> None:
             setattr(tensor, name, value)
 
 
-def _reduce_opaque(tensor: Tensor, origin: Origin) -> Any:
+def _reduce_self_pickling(tensor: Tensor, origin: Origin) -> Any:
     """A subclass with a pickle of its own is detached, and tied to its origin once that pickle has loaded."""
     data = tensor.detach()
     if type(data) is not type(tensor):
         # Parameter's subclasses detach to plain tensors, so the class's own recipe is followed instead.
         reducer = copyreg.dispatch_table.get(type(tensor))
-        return tied(tensor, reducer(tensor) if reducer else tensor.__reduce_ex__(5), origin)
-    return _tie, (data, isinstance(tensor, Parameter), origin)
+        return with_origin(tensor, reducer(tensor) if reducer else tensor.__reduce_ex__(5), origin)
+    return _attach_to_origin, (data, isinstance(tensor, Parameter), origin)
 
 
-def tied(tensor: Tensor, reduced: Any, origin: Origin) -> Any:
+def with_origin(tensor: Tensor, reduced: Any, origin: Origin) -> Any:
     """Extend what some other reducer gave for `tensor`, so that its gradient comes back."""
-    return _tie, (_Recipe(reduced), isinstance(tensor, Parameter), origin)
+    return _attach_to_origin, (_AlreadyReduced(reduced), isinstance(tensor, Parameter), origin)
 
 
-class _Recipe:
+class _AlreadyReduced:
     def __init__(self, reduced: Any) -> None:
         self.reduced = reduced
 
@@ -103,7 +103,7 @@ class _Recipe:
         return self.reduced
 
 
-def _tie(tensor: Tensor, is_parameter: bool, origin: Origin) -> Tensor:
+def _attach_to_origin(tensor: Tensor, is_parameter: bool, origin: Origin) -> Tensor:
     if not is_parameter:
         return origin.attach(tensor)
     parameter = tensor.requires_grad_() if isinstance(tensor, Parameter) else Parameter(tensor)
@@ -115,11 +115,23 @@ def _reduce_data(tensor: Tensor) -> Any:
     if tensor.is_nested:
         return NotImplemented
     if tensor.layout == torch.sparse_coo:
-        return _coo, (tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced())
+        return _rebuild_coo, (tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced())
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return _compressed, (tensor.crow_indices(), tensor.col_indices(), tensor.values(), tensor.shape, tensor.layout)
+        return _rebuild_compressed, (
+            tensor.crow_indices(),
+            tensor.col_indices(),
+            tensor.values(),
+            tensor.shape,
+            tensor.layout,
+        )
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return _compressed, (tensor.ccol_indices(), tensor.row_indices(), tensor.values(), tensor.shape, tensor.layout)
+        return _rebuild_compressed, (
+            tensor.ccol_indices(),
+            tensor.row_indices(),
+            tensor.values(),
+            tensor.shape,
+            tensor.layout,
+        )
     if tensor.is_mkldnn:
         return Tensor.to_mkldnn, (tensor.to_dense(),)
     if tensor.is_quantized:
@@ -129,12 +141,12 @@ def _reduce_data(tensor: Tensor) -> Any:
     if tensor.is_neg():
         return torch._neg_view, (torch._neg_view(tensor),)
     if tensor.is_meta:
-        return _meta, (tensor.shape, tensor.stride(), tensor.dtype)
+        return _rebuild_meta, (tensor.shape, tensor.stride(), tensor.dtype)
     if tensor._is_zerotensor():
         return Tensor.detach, (torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device),)
     _check_storage(tensor)
     if tensor.dtype not in PLAIN_DTYPES:
-        return Tensor.view, (tensor.view(_SAME_SIZE[tensor.element_size()]), tensor.dtype)
+        return Tensor.view, (tensor.view(_INTEGER_OF_SIZE[tensor.element_size()]), tensor.dtype)
     return NotImplemented
 
 
@@ -165,18 +177,20 @@ def _reduce_quantized(tensor: Tensor) -> Any:
     )
 
 
-def _coo(indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:
+def _rebuild_coo(indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:
     device = values.device
     return torch.sparse_coo_tensor(
         indices, values, shape, device=device, is_coalesced=coalesced, check_invariants=False
     )
 
 
-def _compressed(compressed: Tensor, plain: Tensor, values: Tensor, shape: torch.Size, layout: torch.layout) -> Tensor:
+def _rebuild_compressed(
+    compressed: Tensor, plain: Tensor, values: Tensor, shape: torch.Size, layout: torch.layout
+) -> Tensor:
     return torch.sparse_compressed_tensor(
         compressed, plain, values, shape, layout=layout, device=values.device, check_invariants=False
     )
 
 
-def _meta(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _rebuild_meta(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
