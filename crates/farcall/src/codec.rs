@@ -5,12 +5,19 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::BoxError;
+use crate::memory::{Appender, deserialize_metered};
+
+/// A body of at most this many bytes is decoded without checks for room.
+const SMALL: usize = 16 << 10;
 
 /// A serde format for arguments and results. Every worker of a group must use the same one.
 ///
 /// The bytes of tensors do not pass through it. To the format a [`Tensor`](crate::Tensor) or an
 /// [`RRef`](crate::RRef) is a newtype struct around an `i8` and four bytes. Both methods must do their
 /// work on the calling thread, and `decode` must not panic or overflow the stack on any input.
+///
+/// A call fails with [`Error::Memory`](crate::Error::Memory) if either gives a `TryReserveError` or an I/O error of
+/// the kind `OutOfMemory`, itself or as a source.
 pub trait Codec: 'static {
     /// Appends the encoding of `value` to `bytes`.
     fn encode<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) -> Result<(), BoxError>;
@@ -35,7 +42,12 @@ pub struct MessagePack;
 
 impl Codec for MessagePack {
     fn encode<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) -> Result<(), BoxError> {
-        Ok(rmp_serde::encode::write_named(bytes, value)?)
+        let mut appender = Appender::new(bytes);
+        let outcome = rmp_serde::encode::write_named(&mut appender, value);
+        match appender.refusal {
+            Some(refusal) => Err(refusal.into()),
+            None => Ok(outcome?),
+        }
     }
 
     fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, BoxError> {
@@ -45,6 +57,9 @@ impl Codec for MessagePack {
             let mut skipper = rmp_serde::Deserializer::from_read_ref(bytes);
             skipper.set_max_depth(DEPTH + 1);
             <IgnoredAny as serde::Deserialize>::deserialize(&mut skipper)?;
+        }
+        if bytes.len() > SMALL {
+            return deserialize_metered(&mut rmp_serde::Deserializer::from_read_ref(bytes));
         }
         Ok(rmp_serde::from_slice(bytes)?)
     }

@@ -1,7 +1,14 @@
 //! What can go wrong.
 
+use std::fmt::{self, Write};
+
 use farcall_agent::Error as AgentError;
 use farcall_proto::envelope::FaultKind;
+
+use crate::memory::is_shortage;
+
+/// Bytes that are kept of the text of a function's or a codec's error.
+const LONGEST_TEXT: usize = 64 << 10;
 
 /// Any error. Functions and codecs return it, so `?` works on whatever they meet.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -49,6 +56,20 @@ pub enum Error {
     /// This worker has shut down.
     #[error("this worker has shut down")]
     Stopped,
+    /// This worker or the other had no memory for one message. The function may have run, and later calls can succeed.
+    #[error("{0}")]
+    Memory(String),
+}
+
+impl Error {
+    /// What a codec's error means for a call.
+    pub(crate) fn of_codec(error: BoxError) -> Self {
+        if is_shortage(&*error) { Self::no_memory() } else { Self::Value(describe(&*error)) }
+    }
+
+    pub(crate) fn no_memory() -> Self {
+        Self::Memory("there is no memory for the message".to_owned())
+    }
 }
 
 /// Not a `From`, which would make the agent's error part of the API.
@@ -60,10 +81,12 @@ pub(crate) fn convert(error: AgentError) -> Error {
         AgentError::CallTimeout { .. } | AgentError::Timeout(_) => Error::Timeout(error.to_string()),
         AgentError::Cancelled | AgentError::Interrupted => Error::Cancelled,
         AgentError::Stopped => Error::Stopped,
+        AgentError::Memory(text) => Error::Memory(text),
         AgentError::Fault(fault) => match fault.kind {
             FaultKind::UnknownFunction => Error::UnknownFunction(fault.message),
             FaultKind::Arguments => Error::Arguments(fault.message),
             FaultKind::Handler => Error::Function(fault.message),
+            FaultKind::Memory => Error::Memory(fault.message),
             _ => Error::Callee(fault.message),
         },
         other => Error::Value(other.to_string()),
@@ -73,5 +96,27 @@ pub(crate) fn convert(error: AgentError) -> Error {
 /// An error's text, followed by those of its sources.
 pub(crate) fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     let chain = std::iter::successors(Some(error), |error| error.source());
-    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    chain.map(abridged).collect::<Vec<_>>().join(": ")
+}
+
+/// A text that may be of any size, cut to [`LONGEST_TEXT`].
+pub(crate) fn abridged(text: impl fmt::Display) -> String {
+    struct Start(String);
+
+    impl Write for Start {
+        fn write_str(&mut self, piece: &str) -> fmt::Result {
+            let mut end = piece.len().min(LONGEST_TEXT - self.0.len());
+            while !piece.is_char_boundary(end) {
+                end -= 1;
+            }
+            self.0.push_str(&piece[..end]);
+            if end == piece.len() { Ok(()) } else { Err(fmt::Error) }
+        }
+    }
+
+    let mut start = Start(String::new());
+    if write!(start, "{text}").is_err() {
+        start.0.push_str("...");
+    }
+    start.0
 }

@@ -14,10 +14,10 @@ use serde::de::IgnoredAny;
 
 use crate::arguments::List;
 use crate::codec::{Codec, MessagePack};
-use crate::error::describe;
+use crate::error::{abridged, describe};
 use crate::message::{Encoded, Received};
 use crate::rref::Kept;
-use crate::{BoxError, Member, Parameters, Worker};
+use crate::{BoxError, Error, Member, Parameters, Worker};
 
 /// Names listed in the error for an unknown one.
 const MOST_LISTED: usize = 32;
@@ -124,17 +124,19 @@ impl<C: Codec> Handlers<C> {
     }
 }
 
-fn bad_arguments(why: impl std::fmt::Display) -> Failure {
-    (FaultKind::Arguments, format!("cannot take its arguments: {why}"))
+fn bad_arguments(why: Error) -> Failure {
+    let kind = if matches!(why, Error::Memory(_)) { FaultKind::Memory } else { FaultKind::Arguments };
+    (kind, format!("cannot take its arguments: {why}"))
 }
 
-fn bad_result(why: String) -> Failure {
-    (FaultKind::Agent, format!("cannot send its result: {why}"))
+fn bad_result(why: Error) -> Failure {
+    let kind = if matches!(why, Error::Memory(_)) { FaultKind::Memory } else { FaultKind::Agent };
+    (kind, format!("cannot send its result: {why}"))
 }
 
 fn panicked(payload: Box<dyn Any + Send>) -> Failure {
     let text = payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str));
-    (FaultKind::Handler, format!("panicked: {}", text.unwrap_or("the payload is not text")))
+    (FaultKind::Handler, format!("panicked: {}", abridged(text.unwrap_or("the payload is not text"))))
 }
 
 impl<C: Codec> Runtime for Handlers<C> {

@@ -40,6 +40,7 @@ pub mod codec;
 mod error;
 mod group;
 mod handlers;
+mod memory;
 mod message;
 mod pending;
 mod rref;

@@ -14,13 +14,16 @@ use serde::de::{self, DeserializeOwned, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
 
 use crate::codec::Codec;
-use crate::error::{convert, describe};
+use crate::error::convert;
+use crate::memory::check_room_for_tables;
 use crate::{Error, Tensor, tensor};
 
 #[derive(Default)]
 pub(crate) struct Attachments {
     tensors: Vec<Tensor>,
     refs: Vec<Ref>,
+    /// Whether there was no memory to add one. serde's errors carry only text.
+    is_incomplete: bool,
 }
 
 thread_local!(static ATTACHMENTS: RefCell<Option<Attachments>> = const { RefCell::new(None) });
@@ -47,14 +50,19 @@ pub(crate) struct Encoded {
 }
 
 impl Encoded {
-    pub fn new<C: Codec>(value: &(impl Serialize + ?Sized)) -> Result<Self, String> {
+    pub fn new<C: Codec>(value: &(impl Serialize + ?Sized)) -> Result<Self, Error> {
         let (mut body, mut attachments) = (Vec::with_capacity(128), Attachments::default());
-        with_attachments(&mut attachments, || C::encode(value, &mut body)).map_err(|error| describe(&*error))?;
+        let outcome = with_attachments(&mut attachments, || C::encode(value, &mut body));
+        let entries = attachments.tensors.len() + attachments.refs.len();
+        if attachments.is_incomplete || check_room_for_tables(entries).is_err() {
+            return Err(Error::no_memory());
+        }
+        outcome.map_err(Error::of_codec)?;
         Ok(Self { body, attachments })
     }
 
     pub fn outgoing(&self) -> Outgoing<'_> {
-        let Attachments { tensors, refs } = &self.attachments;
+        let Attachments { tensors, refs, .. } = &self.attachments;
         let mut message =
             Outgoing { format: Format::Packed, body: self.body[..].into(), refs: refs.clone(), ..Outgoing::default() };
         if !tensors.is_empty() {
@@ -80,6 +88,7 @@ impl Received {
         if message.tensors.iter().any(|tensor| tensor.requires_grad) {
             return unfit("a tensor requires grad, and a Rust worker has no autograd. Send tensor.detach()");
         }
+        check_room_for_tables(message.tensors.len() + message.refs.len()).map_err(|_| Error::no_memory())?;
         let mut blocks = Vec::new();
         for arrival in message.take_blocks(agent).map_err(convert)? {
             let Arrival::Host(buffer) = arrival else { return unfit("a tensor is not in the host's memory") };
@@ -87,11 +96,12 @@ impl Received {
         }
         message.confirm().map_err(convert)?;
         let tensors = message.tensors.into_iter().map(|descriptor| Tensor::received(descriptor, &blocks)).collect();
-        Ok(Self { body: message.body, attachments: Attachments { tensors, refs: message.refs } })
+        let attachments = Attachments { tensors, refs: message.refs, is_incomplete: false };
+        Ok(Self { body: message.body, attachments })
     }
 
-    pub fn decode<C: Codec, T: DeserializeOwned>(mut self) -> Result<T, String> {
-        with_attachments(&mut self.attachments, || C::decode(&self.body)).map_err(|error| describe(&*error))
+    pub fn decode<C: Codec, T: DeserializeOwned>(mut self) -> Result<T, Error> {
+        with_attachments(&mut self.attachments, || C::decode(&self.body)).map_err(Error::of_codec)
     }
 }
 
@@ -105,12 +115,16 @@ pub(crate) trait Attachment: Clone {
 
     fn attach<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let index = ATTACHMENTS.with_borrow_mut(|attachments| {
-            let list = Self::list(attachments.as_mut()?);
+            let Some(attachments) = attachments else { return Err("can only travel in a call") };
+            let list = Self::list(attachments);
+            if list.try_reserve(1).is_err() {
+                attachments.is_incomplete = true;
+                return Err("does not fit in memory");
+            }
             list.push(self.clone());
-            Some(list.len() as u32 - 1)
+            Ok(list.len() as u32 - 1)
         });
-        let index =
-            index.ok_or_else(|| ser::Error::custom(format_args!("{} can only travel in a call", Self::NAME)))?;
+        let index = index.map_err(|why| ser::Error::custom(format_args!("{} {why}", Self::NAME)))?;
         serializer.serialize_newtype_struct(rmp_serde::MSGPACK_EXT_STRUCT_NAME, &(Self::TAG, Index(index)))
     }
 

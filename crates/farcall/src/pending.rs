@@ -65,7 +65,10 @@ pub(crate) fn receive(agent: &Agent, reply: Result<Reply, farcall_agent::Error>)
 }
 
 pub(crate) fn decode<C: Codec, R: DeserializeOwned>(result: Received) -> Result<R, Error> {
-    result.decode::<C, R>().map_err(|why| Error::Value(format!("the result is not {}: {why}", type_name::<R>())))
+    result.decode::<C, R>().map_err(|error| match error {
+        Error::Memory(why) => Error::Memory(format!("the caller cannot decode the result: {why}")),
+        why => Error::Value(format!("the result is not {}: {why}", type_name::<R>())),
+    })
 }
 
 impl<R> Pending<R> {

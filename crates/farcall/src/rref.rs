@@ -94,7 +94,7 @@ impl<'de, T> Deserialize<'de> for RRef<T> {
 pub(crate) struct Kept {
     value: Arc<dyn Any + Send + Sync>,
     type_name: &'static str,
-    encode: fn(&dyn Any) -> Result<Encoded, String>,
+    encode: fn(&dyn Any) -> Result<Encoded, Error>,
 }
 
 impl Kept {
@@ -107,7 +107,7 @@ impl Kept {
         value.downcast().expect("a Rust worker's agent keeps nothing else for a reference")
     }
 
-    pub fn encode(&self) -> Result<Encoded, String> {
+    pub fn encode(&self) -> Result<Encoded, Error> {
         (self.encode)(&*self.value)
     }
 }

@@ -153,7 +153,8 @@ impl<C: Codec> Worker<C> {
     /// Blocks until every live member has entered a barrier too.
     pub fn barrier(&self) -> Result<(), Error> {
         let deposit = |key: &str, to| {
-            let arguments = Encoded::new::<MessagePack>(&(key, ())).map_err(farcall_agent::Error::Message)?;
+            let arguments = Encoded::new::<MessagePack>(&(key, ()))
+                .map_err(|error| farcall_agent::Error::Message(error.to_string()))?;
             let (message, timeout) = (arguments.outgoing(), self.timeout);
             self.agent.start(Invocation { to, op: Op::Service, function: GATHER.into(), message, timeout })
         };
@@ -187,8 +188,10 @@ impl<C: Codec> Worker<C> {
         send: impl FnOnce(Invocation<'_>) -> Result<T, farcall_agent::Error>,
     ) -> Result<T, Error> {
         let to = to.find(&self.agent)?;
-        let arguments = Encoded::new::<C>(&List(arguments))
-            .map_err(|why| Error::Value(format!("cannot send the arguments of {function:?}: {why}")))?;
+        let arguments = Encoded::new::<C>(&List(arguments)).map_err(|why| {
+            let text = format!("cannot send the arguments of {function:?}: {why}");
+            if matches!(why, Error::Memory(_)) { Error::Memory(text) } else { Error::Value(text) }
+        })?;
         let (message, timeout) = (arguments.outgoing(), self.timeout);
         send(Invocation { to, op, function: function.into(), message, timeout }).map_err(convert)
     }
