@@ -13,13 +13,13 @@ from farcall.autograd._pass import Share
 from farcall.autograd._reentry import watch_engine
 from farcall.autograd._replicas import watch_data_parallel
 from farcall.rpc import _handlers, _rref, _thread_state, functions
-from farcall.rpc._errors import CallCancelledError, WorkerLostError
+from farcall.rpc._errors import CallCancelledError, NoMemoryError, WorkerLostError
 from farcall.serialization import _blocks, _exceptions, _pickling, _tensors
 
 __all__ = ["connect"]
 
 
-def _table(index: int) -> None:
+def _table_stand_in(index: int) -> None:
     """What a message's tensors and references are pickled as calls of. The receiver puts its own table in its place."""
 
 
@@ -45,8 +45,8 @@ def connect() -> None:
             new_pickler=_pickling.new_pickler,
             loads=pickle.loads,
             reducers=_pickling.REDUCERS,
-            table=_table,
-            first_memo={id(_table): (0, _table)},
+            table=_table_stand_in,
+            first_memo={id(_table_stand_in): (0, _table_stand_in)},
             function_type=FunctionType,
             reference_type=_rref.PyRRef,
             wrap_reference=_rref.wrap,
@@ -66,6 +66,8 @@ def connect() -> None:
             unpickling_error=_exceptions.explain_unpickling,
             lost_error=WorkerLostError,
             cancelled_error=CallCancelledError,
+            memory_error=NoMemoryError,
+            is_shortage=_exceptions.is_shortage,
             context_state=ContextState,
             recorder=Recorder,
             attach=attach,

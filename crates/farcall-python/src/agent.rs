@@ -14,7 +14,7 @@ use pyo3::types::{PyDict, PyString, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};
 
 use crate::autograd::{self, PyContext};
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, explain_shortage};
 use crate::interpreter::{ExitGuard, attach, interrupt_with, take_interruption};
 use crate::profiler::{Range, title};
 use crate::promise::{Promise, outcome};
@@ -78,7 +78,7 @@ impl Plan<'_> {
         let args = match args.cast::<PyTuple>() {
             Ok(args) => args.clone(),
             Err(_) if args.is_none() => PyTuple::empty(py),
-            Err(_) => PyTuple::new(py, args.try_iter()?.collect::<PyResult<Vec<_>>>()?)?,
+            Err(_) => py.get_type::<PyTuple>().call1((args,))?.cast_into()?,
         };
         let kwargs = if kwargs.is_truthy()? { Some(py.get_type::<PyDict>().call1((kwargs,))?) } else { None };
         let scope = autograd::scope(py, self.agent)?;
@@ -94,7 +94,9 @@ impl Plan<'_> {
             }
         };
         let call = match overriding(py) {
-            Some(wrap) => wrap.call1(((function, args, kwargs),))?,
+            Some(wrap) => wrap
+                .call1(((function, args, kwargs),))
+                .map_err(|error| explain_shortage(py, error, &self.agent.card().name, "encode a message"))?,
             None => {
                 let home = if self.subject.is_none() { home_of(function, &name) } else { None };
                 (home.as_ref().unwrap_or(function), args, kwargs).into_bound_py_any(py)?

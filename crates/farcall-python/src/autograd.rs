@@ -11,7 +11,7 @@ use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::errors::{OrRaise, exception};
+use crate::errors::{OrRaise, exception, is_memory_error, quote, text_of};
 use crate::hooks::hooks;
 use crate::interpreter::{attach, interrupt_with, take_interruption};
 use crate::values::{Encoder, Scope, decode};
@@ -162,12 +162,13 @@ struct PyGraph {
 fn fault(py: Python<'_>, pass: &Pass, error: PyErr) -> Fault {
     let card = pass.agent().card();
     let traceback = error.traceback(py).and_then(|traceback| traceback.format().ok()).unwrap_or_default();
-    let text =
-        format!("Error on Node {}: {}\n\nRaised on {}:\n{traceback}{error}", card.id.rank, error.value(py), card.name);
+    let (said, quoted) = (text_of(py, &error), quote(py, &error));
+    let text = format!("Error on Node {}: {said}\n\nRaised on {}:\n{traceback}{quoted}", card.id.rank, card.name);
+    let kind = if is_memory_error(py, &error) { FaultKind::Memory } else { FaultKind::Handler };
     if !error.is_instance_of::<PyException>(py) && crate::interpreter::is_main_thread() {
         interrupt_with(error);
     }
-    pass.failure().cloned().unwrap_or_else(|| Fault::new(FaultKind::Handler, text))
+    pass.failure().cloned().unwrap_or_else(|| Fault::new(kind, text))
 }
 
 pub fn graph(pass: &Arc<Pass>, roots: Vec<Py<PyAny>>) -> Result<Arc<dyn Graph>, Fault> {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
-use crate::errors::exception;
+use crate::errors::{exception, is_shortage, quote};
 use crate::interpreter::{attach, interrupt_with, is_main_thread};
 use crate::values::bytes_tensor;
 
@@ -38,7 +38,8 @@ impl PyChannel {
                 if is_main_thread() && !error.is_instance_of::<PyException>(py) {
                     return io::Error::other(interrupt_with(error));
                 }
-                io::Error::other(format!("{name} raised {error}"))
+                let kind = if is_shortage(py, &error) { io::ErrorKind::OutOfMemory } else { io::ErrorKind::Other };
+                io::Error::new(kind, format!("{name} raised {}", quote(py, &error)))
             })
         }
     }

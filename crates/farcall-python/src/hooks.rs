@@ -1,5 +1,6 @@
 //! Everything in Python that Rust calls. `farcall/_hooks.py` supplies it.
 
+use pyo3::panic::PanicException;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyFrozenSet, PyTuple, PyType};
@@ -45,6 +46,8 @@ pub struct Hooks {
     pub unpickling_error: Py<PyAny>,
     pub lost_error: Py<PyAny>,
     pub cancelled_error: Py<PyAny>,
+    pub memory_error: Py<PyType>,
+    pub is_shortage: Py<PyAny>,
 
     pub context_state: Py<PyAny>,
     pub recorder: Py<PyAny>,
@@ -57,6 +60,8 @@ static HOOKS: PyOnceLock<Hooks> = PyOnceLock::new();
 /// Takes the hooks, once.
 #[pyfunction]
 pub fn connect(py: Python<'_>, hooks: Hooks) {
+    // PyO3 makes this type when it first fetches an exception, which may be one that says that no memory is left.
+    py.get_type::<PanicException>();
     let _ = HOOKS.set(py, hooks);
 }
 

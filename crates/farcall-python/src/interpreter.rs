@@ -8,6 +8,8 @@ use std::{ptr, thread};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
+use crate::log::flush_stranded;
+
 thread_local! {
     static KEEPS_STATE: Cell<bool> = const { Cell::new(false) };
     /// What a signal handler raised during this thread's wait.
@@ -91,7 +93,11 @@ pub fn is_main_thread() -> bool {
 /// in a finalizer is interrupted once the interpreter is exiting, since `attach` would hang the exit itself.
 pub fn check_signals() -> bool {
     let _guard = ExitGuard::new();
-    Python::try_attach(|py| py.check_signals().map_err(|error| INTERRUPTION.set(Some(error))).is_err()).unwrap_or(true)
+    let is_interrupted = |py: Python<'_>| {
+        let outcome = py.check_signals().and_then(|()| flush_stranded(py));
+        outcome.map_err(|error| INTERRUPTION.set(Some(error))).is_err()
+    };
+    Python::try_attach(is_interrupted).unwrap_or(true)
 }
 
 /// Keeps an exception that has to cross the agent as `Error::Interrupted`.

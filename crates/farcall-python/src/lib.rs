@@ -7,6 +7,7 @@ mod backend;
 mod channel;
 mod devices;
 mod errors;
+mod fallible;
 mod hooks;
 mod interpreter;
 mod log;

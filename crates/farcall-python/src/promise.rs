@@ -13,7 +13,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use crate::errors::{Failure, OrRaise, exception};
+use crate::errors::{OrRaise, exception, rebuild};
 use crate::interpreter::ExitGuard;
 use crate::profiler::Range;
 use crate::runtime::report;
@@ -25,7 +25,7 @@ const ORPHAN_POLL: Duration = Duration::from_millis(5);
 pub fn outcome<'py>(py: Python<'py>, agent: &Agent, reply: Result<Reply, Error>) -> PyResult<Bound<'py, PyAny>> {
     match reply.or_raise(py)? {
         Reply { fault: None, message } => decode(py, agent, message),
-        Reply { fault: Some(fault), message } => Err(Failure { fault, pickle: message.body.to_vec() }.exception(py)),
+        Reply { fault: Some(fault), message } => Err(rebuild(py, &fault, &message.body, &agent.card().name)),
     }
 }
 

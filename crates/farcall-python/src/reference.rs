@@ -70,7 +70,7 @@ impl Reference {
         self.handle().check().or_raise(py)?;
         match self.creation.as_ref().and_then(|creation| creation.error()) {
             None => Ok(()),
-            Some(error @ Error::Lost(_)) => Err(exception(py, error)),
+            Some(error @ (Error::Lost(_) | Error::Memory(_))) => Err(exception(py, error)),
             Some(error) => Err(PyRuntimeError::new_err(format!("RRef creation via rpc.remote() failed: {error}"))),
         }
     }
@@ -96,7 +96,10 @@ impl Reference {
         }
         let value =
             self.handle().value().unwrap_or_else(|| py.detach(|| self.handle().await_value(deadline))).or_raise(py)?;
-        kept(&value).as_ref().map(|value| value.clone_ref(py)).map_err(|failure| failure.exception(py))
+        match kept(&value) {
+            Ok(value) => Ok(value.clone_ref(py)),
+            Err(failure) => Err(failure.exception(py, &self.agent().card().name)),
+        }
     }
 }
 

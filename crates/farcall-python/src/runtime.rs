@@ -9,13 +9,15 @@ use farcall_proto::envelope::{Fault, FaultKind, Format, GATHER, Op};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyLookupError, PyRuntimeError};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString, PyTuple};
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use pyo3::{ffi, intern};
 
 use crate::autograd::{self, PyContext};
-use crate::errors::{Failure, OrRaise};
+use crate::errors::{Failure, OrRaise, explain_shortage, is_memory_error};
+use crate::fallible;
 use crate::hooks::hooks;
 use crate::interpreter::{self, ExitGuard};
+use crate::log::flush_stranded;
 use crate::profiler::{Range, title};
 use crate::values::function::find;
 use crate::values::{Encoder, Scope, decode};
@@ -43,6 +45,7 @@ impl Runtime for PyRuntime {
             answer.run(py, &op, message);
             drop(range);
             clean_up(py);
+            report(py, flush_stranded(py));
         });
     }
 
@@ -103,10 +106,10 @@ impl Answer {
         let subject = op.subject().and_then(|_| message.refs.first()).and_then(Ref::value);
         let subject = match subject.transpose() {
             Ok(subject) => subject,
-            Err(error) => return self.fail(py, Failure { fault: error.into(), pickle: Vec::new() }),
+            Err(error) => return self.fail(py, Fault::from(error).into()),
         };
         let subject = match subject.as_ref().map(kept) {
-            Some(Err(failure)) => return self.fail(py, failure.clone()),
+            Some(Err(failure)) => return self.fail(py, failure.clone_ref(py)),
             Some(Ok(value)) if *op == Op::Fetch && (message.body.is_empty() || self.format == Format::Packed) => {
                 return self.succeed(value.bind(py));
             }
@@ -148,7 +151,7 @@ impl Answer {
         message: Incoming,
     ) -> Result<Invocation<'py>, (PyErr, FaultKind)> {
         let agent = self.responder.agent();
-        let unfit = |error| (error, FaultKind::Arguments);
+        let unfit = |error| (explain_shortage(py, error, &agent.card().name, "decode a message"), FaultKind::Arguments);
         let value = decode(py, agent, message).map_err(unfit)?;
         let (function, args, kwargs): Invocation<'py> = if self.format == Format::Packed {
             let (name, worker) = (self.function.as_str(), &agent.card().name);
@@ -158,7 +161,7 @@ impl Answer {
                 ))
             };
             let function = hooks(py).exposed.bind(py).get_item(name).map_err(unfit)?;
-            let args = value.extract::<Vec<Bound<'py, PyAny>>>().and_then(|args| PyTuple::new(py, args));
+            let args = value.cast::<PyList>().map_err(PyErr::from).and_then(|args| args.as_sequence().to_tuple());
             (function.ok_or_else(|| (unknown(), FaultKind::UnknownFunction))?, args.map_err(unfit)?, None)
         } else {
             value.extract().map_err(unfit)?
@@ -214,6 +217,8 @@ impl Answer {
     }
 
     fn raise(self, py: Python<'_>, error: PyErr, kind: FaultKind) {
+        // What the function itself raises is its own failure, even a nested call's lack of memory.
+        let kind = if kind != FaultKind::Handler && is_memory_error(py, &error) { FaultKind::Memory } else { kind };
         let failure = Failure::of(py, error, kind, &self.responder.agent().card().name, &self.function);
         self.fail(py, failure);
     }
@@ -222,17 +227,17 @@ impl Answer {
         if self.responder.creates() {
             return self.responder.keep(keep(Err(failure)));
         }
-        let body = if self.format == Format::Pickle { failure.pickle.as_slice() } else { &[] };
-        py.detach(|| {
-            self.responder
-                .fail(failure.fault, Outgoing { format: self.format, body: body.into(), ..Outgoing::default() })
-        });
+        let body = if self.format == Format::Pickle { failure.pickle(py) } else { &[] };
+        let detail = Outgoing { format: self.format, body: body.into(), ..Outgoing::default() };
+        py.detach(|| self.responder.fail(failure.fault.clone(), detail));
     }
 }
 
 fn prepend<'py>(first: &Bound<'py, PyAny>, rest: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyTuple>> {
-    let all: smallvec::SmallVec<[_; 8]> = [first.clone()].into_iter().chain(rest).collect();
-    PyTuple::new(first.py(), all)
+    fallible::tuple(first.py(), 1 + rest.len(), |index| match index {
+        0 => Ok(first.clone()),
+        _ => rest.get_item(index - 1),
+    })
 }
 
 fn answers_later(function: &Bound<'_, PyAny>, result: &Bound<'_, PyAny>) -> bool {

@@ -20,6 +20,7 @@ use std::sync::Arc;
 use farcall_agent::{Agent, Context, Direction, Incoming, Outgoing, Ref};
 use farcall_link::Part;
 use farcall_link::channel::Arrival;
+use farcall_proto::card::Card;
 use farcall_proto::envelope::Format;
 use farcall_proto::layout::Runs;
 use parking_lot::Mutex;
@@ -30,7 +31,8 @@ use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::autograd::{PyContext, Stamp};
-use crate::errors::{OrRaise, raised};
+use crate::errors::{OrRaise, explain_shortage, raised};
+use crate::fallible::{self, Body, Refused};
 use crate::hooks::hooks;
 pub use dlpack::bytes_tensor;
 pub use pickled::reduce;
@@ -54,10 +56,10 @@ struct Trailer {
 }
 
 impl Trailer {
-    fn append_to(&self, body: &mut Vec<u8>) {
-        let start = body.len();
-        farcall_proto::encode_into(self, body);
-        body.push((body.len() - start) as u8);
+    fn append_to(&self, body: &mut Body) -> Result<(), Refused> {
+        let start = body.bytes().len();
+        postcard::to_io(self, &mut *body).map_err(|_| Refused)?;
+        body.append(&[(body.bytes().len() - start) as u8])
     }
 
     fn of(body: &[u8]) -> Option<Self> {
@@ -92,13 +94,14 @@ impl Recording {
 
 impl Tables {
     /// Encodes a plain value. Leaves the tables as they were if it is none.
-    fn take_plain(&mut self, value: &Bound<'_, PyAny>) -> PyResult<Option<Vec<u8>>> {
+    fn take_plain(&mut self, value: &Bound<'_, PyAny>) -> PyResult<Option<Body>> {
         let (py, hooks) = (value.py(), hooks(value.py()));
         let Some((body, tensors)) = plain::encode(value) else { return Ok(None) };
         if !tensors.is_empty() && hooks.reducers.bind(py).contains(&hooks.tensor_type)? {
             return Ok(None);
         }
-        let mut captured = Vec::with_capacity(tensors.len());
+        let mut captured = Vec::new();
+        captured.try_reserve_exact(tensors.len()).map_err(|_| Refused)?;
         for tensor in tensors {
             let Some(tensor) = Captured::ordinary(&tensor)? else { return Ok(None) };
             captured.push(tensor);
@@ -110,6 +113,7 @@ impl Tables {
     /// Records the tensors that need a gradient, if the message is to have that done.
     fn record(&mut self, py: Python<'_>) -> PyResult<Option<Origin>> {
         let Some(recording) = &mut self.recording else { return Ok(None) };
+        check_room_for_tables(self.tensors.len())?;
         let needy = self.tensors.iter().filter(|captured| captured.requires_grad);
         let needy: Vec<_> = needy.map(|captured| &captured.tensor).collect();
         if needy.is_empty() {
@@ -126,8 +130,10 @@ struct Received {
 
 /// A value that is ready to send. It keeps alive the memory that the message will read.
 pub struct Encoded {
+    /// This worker, for errors.
+    sender: Arc<Card>,
     format: Format,
-    body: Vec<u8>,
+    body: Body,
     buffers: Vec<PyBuffer<u8>>,
     tensors: Vec<Captured>,
     refs: Vec<Ref>,
@@ -146,6 +152,11 @@ pub struct Encoder<'a> {
 
 impl Encoder<'_> {
     pub fn encode(self, value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
+        let worker = &self.agent.card().name;
+        self.write(value).map_err(|error| explain_shortage(value.py(), error, worker, "encode a message"))
+    }
+
+    fn write(self, value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
         let (Self { agent, format, direction, scope, subject }, mut buffers) = (self, Vec::new());
         let recorded_in = scope.as_ref().filter(|(_, recording)| *recording);
         let recording = recorded_in.map(|(context, _)| Recording {
@@ -166,9 +177,18 @@ impl Encoder<'_> {
             let plain = tables.take_plain(value)?;
             let is_plain = plain.is_some();
             (body, buffers) = plain.map_or_else(|| pickled::encode(value, &mut tables), |body| Ok((body, buffers)))?;
-            Trailer { is_plain, origin: tables.record(value.py())? }.append_to(&mut body);
+            Trailer { is_plain, origin: tables.record(value.py())? }.append_to(&mut body)?;
         }
-        Ok(Encoded { format, body, buffers, tensors: tables.tensors, refs: tables.refs, scope })
+        check_room_for_tables(tables.tensors.len() + tables.refs.len() + buffers.len())?;
+        Ok(Encoded {
+            sender: agent.card().clone(),
+            format,
+            body,
+            buffers,
+            tensors: tables.tensors,
+            refs: tables.refs,
+            scope,
+        })
     }
 }
 
@@ -180,13 +200,14 @@ impl Encoded {
         };
         let mut message = Outgoing {
             format: self.format,
-            body: self.body.as_slice().into(),
+            body: self.body.bytes().into(),
             buffers: self.buffers.iter().map(part).collect(),
             refs: self.refs.clone(),
             context: self.scope.clone(),
             ..Outgoing::default()
         };
-        tensors::lay_out(py, &self.tensors, &mut message)?;
+        tensors::lay_out(py, &self.tensors, &mut message)
+            .map_err(|error| explain_shortage(py, error, &self.sender.name, "gather a tensor's elements"))?;
         Ok(message)
     }
 }
@@ -208,13 +229,26 @@ fn is_tensor(value: &Bound<'_, PyAny>) -> bool {
     unsafe { pyo3::ffi::PyObject_TypeCheck(value.as_ptr(), hooks(value.py()).tensor_type.as_ptr().cast()) != 0 }
 }
 
-fn push<T>(table: &mut Vec<T>, item: T) -> usize {
-    table.push(item);
-    table.len() - 1
+/// Gives the new entry's index.
+fn add<T>(table: &mut Vec<T>, item: T) -> Result<usize, Refused> {
+    fallible::push(table, item)?;
+    Ok(table.len() - 1)
+}
+
+/// Each tensor, array and reference of a message has an entry in several tables, here, in the agent and in torch.
+fn check_room_for_tables(entries: usize) -> Result<(), Refused> {
+    const BYTES_PER_ENTRY: usize = 1024;
+    const FEW: usize = 256;
+    if entries <= FEW { Ok(()) } else { fallible::check_room(entries.saturating_mul(BYTES_PER_ENTRY)) }
 }
 
 /// Rebuilds a message's value. Waits, without the GIL, for references to be confirmed and tensors to arrive.
-pub fn decode<'py>(py: Python<'py>, agent: &Agent, mut message: Incoming) -> PyResult<Bound<'py, PyAny>> {
+pub fn decode<'py>(py: Python<'py>, agent: &Agent, message: Incoming) -> PyResult<Bound<'py, PyAny>> {
+    receive(py, agent, message).map_err(|error| explain_shortage(py, error, &agent.card().name, "decode a message"))
+}
+
+fn receive<'py>(py: Python<'py>, agent: &Agent, mut message: Incoming) -> PyResult<Bound<'py, PyAny>> {
+    check_room_for_tables(message.tensors.len() + message.refs.len() + message.buffers.len())?;
     let blocks = match message.is_whole() {
         true => message.take_blocks(agent),
         false => py.detach(|| message.confirm().and_then(|()| message.take_blocks(agent))),

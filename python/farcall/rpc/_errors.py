@@ -1,6 +1,6 @@
 """The exceptions that farcall has of its own. Every other failure is a plain RuntimeError, as in torch."""
 
-__all__ = ["CallCancelledError", "WorkerLostError"]
+__all__ = ["CallCancelledError", "NoMemoryError", "WorkerLostError"]
 
 
 class WorkerLostError(RuntimeError):
@@ -20,6 +20,10 @@ class WorkerLostError(RuntimeError):
 
     def __str__(self) -> str:
         return f"worker {self.worker} is lost: {self.cause}"
+
+
+class NoMemoryError(MemoryError, RuntimeError):
+    """A worker had no memory for one message. Its call has failed, and nothing else is affected."""
 
 
 class CallCancelledError(RuntimeError):

@@ -18,7 +18,9 @@ use pyo3::types::{IntoPyDict, PyBytes, PyList};
 use pyo3::{IntoPyObjectExt, intern};
 
 use super::memory::Memory;
-use super::{Captured, Received, Tables, is_tensor, push};
+use super::{Captured, Received, Tables, add, is_tensor};
+use crate::errors::is_shortage;
+use crate::fallible::{self, Body};
 use crate::hooks::hooks;
 use crate::reference::Reference;
 
@@ -41,10 +43,10 @@ thread_local! {
 }
 
 /// The pickle and its out-of-band buffers. What the C pickler refuses gets a second try, by value.
-pub fn encode(value: &Bound<'_, PyAny>, tables: &mut Tables) -> PyResult<(Vec<u8>, Vec<PyBuffer<u8>>)> {
+pub fn encode(value: &Bound<'_, PyAny>, tables: &mut Tables) -> PyResult<(Body, Vec<PyBuffer<u8>>)> {
     let first_refs = tables.refs.len();
     match pickle(value, false, tables) {
-        Err(error) if error.is_instance_of::<PyException>(value.py()) => {
+        Err(error) if error.is_instance_of::<PyException>(value.py()) && !is_shortage(value.py(), &error) => {
             tables.tensors.clear();
             tables.refs.truncate(first_refs);
             pickle(value, true, tables)
@@ -53,7 +55,7 @@ pub fn encode(value: &Bound<'_, PyAny>, tables: &mut Tables) -> PyResult<(Vec<u8
     }
 }
 
-fn pickle(value: &Bound<'_, PyAny>, by_value: bool, tables: &mut Tables) -> PyResult<(Vec<u8>, Vec<PyBuffer<u8>>)> {
+fn pickle(value: &Bound<'_, PyAny>, by_value: bool, tables: &mut Tables) -> PyResult<(Body, Vec<PyBuffer<u8>>)> {
     let py = value.py();
     let prime = |pickler: &Pickler| pickler.0.setattr(py, intern!(py, "memo"), &hooks(py).first_memo);
     let spare = if by_value { None } else { SPARE_PICKLERS.lock().pop() };
@@ -67,23 +69,25 @@ fn pickle(value: &Bound<'_, PyAny>, by_value: bool, tables: &mut Tables) -> PyRe
     *tables = SENDING.with_borrow_mut(Vec::pop).expect("it was pushed above");
     dumped?;
     let (chunks, buffers) = (pickler.1.bind(py), pickler.2.bind(py));
-    let mut body = Vec::with_capacity(256);
-    body.extend(PRELUDES[usize::from(tables.tensors.is_empty() && tables.refs.is_empty())]);
+    let mut body = Body::new();
+    body.append(PRELUDES[usize::from(tables.tensors.is_empty() && tables.refs.is_empty())])?;
     for chunk in chunks {
         // The pickler hands on a large bytearray or buffer as it is.
         let chunk = chunk.cast_into::<PyBytes>().or_else(|other| {
             PyResult::Ok(PyBytes::new(py, b"").call_method1("join", ([other.into_inner()],))?.cast_into::<PyBytes>()?)
         })?;
-        body.extend_from_slice(chunk.as_bytes());
+        body.append(chunk.as_bytes())?;
     }
-    let buffers: Vec<_> =
-        buffers.iter().map(|buffer| PyBuffer::get(&buffer.call_method0("raw")?)).collect::<PyResult<_>>()?;
-    if !by_value && buffers.is_empty() && body.len() <= REUSABLE {
+    let mut held = Vec::new();
+    for buffer in buffers {
+        fallible::push(&mut held, PyBuffer::get(&buffer.call_method0("raw")?)?)?;
+    }
+    if !by_value && held.is_empty() && body.bytes().len() <= REUSABLE {
         chunks.del_slice(0, chunks.len())?;
         prime(&pickler)?;
         SPARE_PICKLERS.lock().push(pickler);
     }
-    Ok((body, buffers))
+    Ok((body, held))
 }
 
 fn with_tables<T>(work: impl FnOnce(&mut Tables) -> T) -> PyResult<T> {
@@ -102,14 +106,15 @@ pub fn reduce(value: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
     }
     if let Ok(reference) = value.cast_exact::<Reference>() {
         let reference = reference.get().sendable()?;
-        let index = with_tables(|tables| push(&mut tables.refs, reference))?;
+        let index = with_tables(|tables| add(&mut tables.refs, reference))??;
         return (&hooks.table, (-1 - index as isize,)).into_py_any(py);
     }
     if !is_tensor(value) {
         return Ok(py.NotImplemented());
     }
     if let Some(captured) = Captured::ordinary(value)? {
-        return (&hooks.table, (with_tables(|tables| push(&mut tables.tensors, captured))?,)).into_py_any(py);
+        let index = with_tables(|tables| add(&mut tables.tensors, captured))??;
+        return (&hooks.table, (index,)).into_py_any(py);
     }
     let mut recorder = None;
     if value.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
@@ -124,7 +129,7 @@ pub fn reduce(value: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
 /// The unpickler stops at the pickle's end, whatever else `body` holds.
 pub fn decode(py: Python<'_>, body: Buffer, buffers: Vec<Buffer>, received: Received) -> PyResult<Bound<'_, PyAny>> {
     let body = match body.size() {
-        0..UNCOPIED => PyBytes::new(py, &body).into_any(),
+        0..UNCOPIED => fallible::bytes(py, &body)?.into_any(),
         _ => Memory(body).into_bound_py_any(py)?,
     };
     let Received { tensors: mut table, refs } = received;

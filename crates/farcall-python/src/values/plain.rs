@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::malformed;
+use crate::fallible::{self, Body};
 use crate::hooks::hooks;
 
 /// Whatever nests deeper is left to the pickler, as is a cycle.
@@ -35,14 +36,11 @@ enum Token<'a> {
     Tensor,
 }
 
-/// The encoding of `value` and the tensors in it, or `None` if it holds anything else.
-pub fn encode<'py>(value: &Bound<'py, PyAny>) -> Option<(Vec<u8>, Vec<Bound<'py, PyAny>>)> {
-    let mut writer = Writer {
-        bytes: Vec::with_capacity(256),
-        tensors: Vec::new(),
-        numbers: Numbers::default(),
-        open: SmallVec::new(),
-    };
+/// The encoding of `value` and the tensors in it, or `None` if it holds anything else. It is also `None` if memory
+/// is refused, which the pickler then meets and reports.
+pub fn encode<'py>(value: &Bound<'py, PyAny>) -> Option<(Body, Vec<Bound<'py, PyAny>>)> {
+    let mut writer =
+        Writer { bytes: Body::new(), tensors: Vec::new(), numbers: Numbers::default(), open: SmallVec::new() };
     writer.write(value, DEPTH).map(|()| (writer.bytes, writer.tensors))
 }
 
@@ -62,18 +60,22 @@ impl Numbers {
         first.map(|(_, number)| number).or_else(|| self.others.get(&address)).copied()
     }
 
-    fn add(&mut self, address: Option<usize>) {
+    fn add(&mut self, address: Option<usize>) -> Option<()> {
         match address {
             Some(address) if self.first.len() < self.first.inline_size() => self.first.push((address, self.count)),
-            Some(address) => drop(self.others.insert(address, self.count)),
+            Some(address) => {
+                self.others.try_reserve(1).ok()?;
+                self.others.insert(address, self.count);
+            }
             None => {}
         }
         self.count += 1;
+        Some(())
     }
 }
 
 struct Writer<'py> {
-    bytes: Vec<u8>,
+    bytes: Body,
     tensors: Vec<Bound<'py, PyAny>>,
     numbers: Numbers,
     /// The values that are being written, outermost first, by address if they may come again.
@@ -107,15 +109,14 @@ impl<'py> Writer<'py> {
         self.open.push(shared);
         self.write_object(value, depth.checked_sub(1)?)?;
         self.open.pop();
-        self.numbers.add(shared);
-        Some(())
+        self.numbers.add(shared)
     }
 
     fn write_object(&mut self, value: &Bound<'py, PyAny>, depth: usize) -> Option<()> {
         if let Ok(text) = value.cast_exact::<PyString>() {
             self.put(Token::Text(text.to_str().ok()?))
         } else if value.get_type_ptr().cast() == hooks(value.py()).tensor_type.as_ptr() {
-            self.tensors.push(value.clone());
+            fallible::push(&mut self.tensors, value.clone()).ok()?;
             self.put(Token::Tensor)
         } else if let Ok(items) = value.cast_exact::<PyTuple>() {
             self.put(Token::Tuple(items.len()))?;
@@ -129,20 +130,21 @@ impl<'py> Writer<'py> {
         } else {
             let bytes = value.cast_exact::<PyBytes>().ok()?.as_bytes();
             self.put(Token::Bytes(bytes.len()))?;
-            self.bytes.extend_from_slice(bytes);
-            Some(())
+            self.bytes.append(bytes).ok()
         }
     }
 }
 
 pub fn decode<'py>(py: Python<'py>, bytes: &[u8], tensors: Vec<Py<PyAny>>) -> PyResult<Bound<'py, PyAny>> {
     let values = Vec::with_capacity(8 + 2 * tensors.len());
-    Reader { py, bytes, tensors: tensors.into_iter(), values }.read(DEPTH)
+    Reader { py, bytes, items_left: bytes.len(), tensors: tensors.into_iter(), values }.read(DEPTH)
 }
 
 struct Reader<'a, 'py> {
     py: Python<'py>,
     bytes: &'a [u8],
+    /// How many more items all containers together can have, at a byte or more each.
+    items_left: usize,
     tensors: std::vec::IntoIter<Py<PyAny>>,
     /// By number.
     values: Vec<Bound<'py, PyAny>>,
@@ -155,29 +157,33 @@ impl<'py> Reader<'_, 'py> {
         let value = match token {
             Token::None => return Ok(py.None().into_bound(py)),
             Token::Bool(flag) => return flag.into_bound_py_any(py),
-            Token::Int(number) => return number.into_bound_py_any(py),
-            Token::Float(number) => return number.into_bound_py_any(py),
+            Token::Int(number) => return fallible::signed(py, number),
+            Token::Float(number) => return fallible::float(py, number),
             Token::Again(number) => return self.values.get(number).cloned().ok_or_else(malformed),
-            Token::Text(text) => PyString::new(py, text).into_any(),
-            Token::Bytes(size) => PyBytes::new(py, self.bytes.split_off(..size).ok_or_else(malformed)?).into_any(),
-            Token::Tuple(count) => PyTuple::new(py, self.items(count, depth)?)?.into_any(),
-            Token::List(count) => PyList::new(py, self.items(count, depth)?)?.into_any(),
+            Token::Text(text) => PyString::from_bytes(py, text.as_bytes())?.into_any(),
+            Token::Bytes(size) => fallible::bytes(py, self.bytes.split_off(..size).ok_or_else(malformed)?)?.into_any(),
+            Token::Tuple(count) => {
+                let depth = self.enter(count, depth)?;
+                fallible::tuple(py, count, |_| self.read(depth))?.into_any()
+            }
+            Token::List(count) => {
+                let depth = self.enter(count, depth)?;
+                fallible::list(py, count, |_| self.read(depth))?.into_any()
+            }
             Token::Dict(count) => {
-                let (pairs, depth) = (PyDict::new(py), depth.checked_sub(1).ok_or_else(malformed)?);
+                let (pairs, depth) = (fallible::dict(py)?, self.enter(count, depth)?);
                 (0..count).try_for_each(|_| pairs.set_item(self.read(depth)?, self.read(depth)?))?;
                 pairs.into_any()
             }
             Token::Tensor => self.tensors.next().ok_or_else(malformed)?.into_bound(py),
         };
-        self.values.push(value.clone());
+        fallible::push(&mut self.values, value.clone())?;
         Ok(value)
     }
 
-    fn items(&mut self, count: usize, depth: usize) -> PyResult<SmallVec<[Bound<'py, PyAny>; 4]>> {
-        // A false count gets little memory.
-        let (mut items, depth) =
-            (SmallVec::with_capacity(count.min(1 << 16)), depth.checked_sub(1).ok_or_else(malformed)?);
-        (0..count).try_for_each(|_| self.read(depth).map(|item| items.push(item)))?;
-        Ok(items)
+    /// Checks that the body can hold a container of `count` items here, and gives their depth.
+    fn enter(&mut self, count: usize, depth: usize) -> PyResult<usize> {
+        self.items_left = self.items_left.checked_sub(count).ok_or_else(malformed)?;
+        depth.checked_sub(1).ok_or_else(malformed)
     }
 }

@@ -14,6 +14,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::dlpack;
+use crate::fallible::Refused;
 use crate::hooks::hooks;
 
 /// A dense tensor that a message will carry.
@@ -163,8 +164,7 @@ pub fn rebuild(py: Python<'_>, descriptors: &[Descriptor], blocks: Vec<Arrival>)
                 };
                 let base =
                     base.ok_or_else(|| PyRuntimeError::new_err("a channel delivered memory that is no torch tensor"))?;
-                let empty =
-                    farcall_link::Pool::default().take(0).ok_or_else(|| PyRuntimeError::new_err("out of memory"))?;
+                let empty = farcall_link::Pool::default().take(0).ok_or(Refused)?;
                 // SAFETY: it has no elements.
                 let like = unsafe { dlpack::make(py, empty, 0, *dtype, &[0], &[1]) }?;
                 let view = hooks(py).view_block.call1(py, (&base, like, shape.to_vec(), strides.to_vec(), offset))?;
