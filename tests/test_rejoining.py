@@ -109,6 +109,38 @@ def test_a_worker_can_come_back_while_others_wait_in_shutdown(cluster, victim):
         worker.result()
 
 
+def join_and_list(rank):
+    init(rank, None)
+    # The agent's own list comes first, since `get_worker_infos` contacts the members.
+    known = sorted(info.id for info in dist.rpc.api._get_current_rpc_agent().get_worker_infos())
+    return known, [info.id for info in rpc.get_worker_infos()]
+
+
+def test_a_newcomer_to_a_dynamic_group_lists_those_that_were_there_at_once(cluster):
+    members = {}
+    for rank, leaving in [(0, None), (3, None), (1, None), (5, 3), (2, None), (3, 1), (4, None)]:
+        members[rank] = cluster.worker(f"w{rank}")
+        assert members[rank].do(join_and_list, rank) == (sorted(members), sorted(members))
+        if leaving is not None:
+            members.pop(leaving).do(rpc.shutdown)
+
+
+def visit_and_list(rank, residents):
+    for _ in range(5):
+        for listed in join_and_list(rank):
+            assert {*residents, rank} <= set(listed)
+        rpc.shutdown()
+
+
+def test_a_newcomer_lists_those_that_were_there_while_others_come_and_go(cluster, transport):
+    residents = range(len(cluster.group(3, dynamic=True, transport=transport)))
+    visitors = [cluster.worker() for _ in range(4)]
+    for rank, visitor in enumerate(visitors, len(residents)):
+        visitor.start(visit_and_list, rank, residents)
+    for visitor in visitors:
+        visitor.result()
+
+
 def come_and_go(rank):
     for _ in range(10):
         init(rank, None)

@@ -1,5 +1,6 @@
 """When calls run, and how long a caller waits for them."""
 
+import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +39,27 @@ def test_one_worker_thread_runs_large_and_small_calls_singly_and_in_order(cluste
 
 def noted():
     return events
+
+
+def thread_after(seconds):
+    time.sleep(seconds)
+    return threading.get_native_id()
+
+
+def test_one_worker_thread_is_the_same_thread_for_all_calls_that_do_not_nest(cluster, transport):
+    caller, callee = cluster.group(2, transport=transport, num_worker_threads=1)
+
+    @caller.do
+    def _():
+        threads = set()
+        # The pauses let calls find the pool polling, standing by and asleep.
+        for pause, work, burst in itertools.product([0, 0.0005, 0.02] * 3, [0, 0.002], [1, 8]):
+            time.sleep(pause)
+            threads.add(rpc.remote("w1", thread_after, (work,)).to_here())
+            threads.update(torch.futures.wait_all([rpc.rpc_async("w1", thread_after, (work,)) for _ in range(burst)]))
+        assert len(threads) == 1
+
+    shut_down(caller, callee)
 
 
 def bounce(left):

@@ -4,7 +4,6 @@ import contextlib
 import os
 import socket
 import struct
-import subprocess
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import torch.distributed as dist
 
 from farcall import rpc
 from harness import DEADLINE, MIB, echo, init, ping, relay, shut_down, until
+from harness.tls import credentials
 
 SECRET = "correct-horse-battery-staple"
 NOBODY = 65534
@@ -133,17 +133,6 @@ def test_another_user_cannot_use_the_local_socket(cluster):
     other.do(os.setuid, NOBODY)
     assert "user" in refusal(other, 1, None, transport="shm")
     assert len(member.do(rpc.get_worker_infos)) == 1
-
-
-def credentials(folder):
-    """The settings for a certificate from a new authority."""
-    folder.mkdir()
-    new = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc"]
-    signed = ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE"]
-    for name, options in (("ca", []), ("worker", signed)):
-        files = ["-subj", f"/CN={name}", "-out", f"{name}.pem", "-keyout", f"{name}.key"]
-        subprocess.run([*new, *files, *options], cwd=folder, check=True, capture_output=True)
-    return {"tls_cert": folder / "worker.pem", "tls_key": folder / "worker.key", "tls_ca": folder / "ca.pem"}
 
 
 def test_tls_carries_calls_between_hosts_and_hides_them(cluster, tmp_path):

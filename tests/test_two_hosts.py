@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.distributed import rpc
 
-from farcall.rpc import WorkerLostError
+from farcall.rpc import WorkerLostError, barrier, get_link_info, get_worker_infos
 from harness import DEADLINE, echo, init, peek, ping, post, shut_down, until, wait_for
 
 TESTS = Path(__file__).parent
@@ -110,6 +110,52 @@ def test_a_worker_that_cannot_reach_rank_0_says_so(cluster, monkeypatch):
     monkeypatch.setenv("FARCALL_START_TIMEOUT", "1.5")
     with pytest.raises(RuntimeError, match=f"w1 cannot reach w0 at {near.address}:7000.*FARCALL_ADVERTISE"):
         cluster.worker(host=far).do(init, 1, 2)
+
+
+def pose_as_a_clone(folder):
+    """Show `folder` in place of this process's namespaces. Test hosts have one boot id already."""
+    libc, new_mounts, private_tree, bind = ctypes.CDLL(None), 0x20000, 0x44000, 0x1000
+    assert libc.unshare(new_mounts) == 0
+    assert libc.mount(None, b"/", None, private_tree, None) == 0
+    for place in (b"/proc/self/ns", b"/proc/thread-self/ns"):
+        assert libc.mount(bytes(folder), place, None, bind, None) == 0
+    return os.stat("/proc/thread-self/ns/net").st_ino
+
+
+def test_hosts_restored_from_one_snapshot_form_a_group(cluster, tmp_path):
+    hosts, folder = cluster.hosts(2), tmp_path / "namespaces"
+    folder.mkdir()
+    (folder / "net").touch()
+    cluster.new_address(hosts[0].address)
+    workers = [cluster.worker(f"w{rank}", host=hosts[rank % 2]) for rank in range(3)]
+    for rank, worker in enumerate(workers):
+        assert worker.do(pose_as_a_clone, folder) == (folder / "net").stat().st_ino
+        worker.start(init, rank, len(workers))
+    for worker in workers:
+        worker.result()
+    check_every_pair(workers)
+    assert [workers[0].do(get_link_info, peer).transport for peer in ("w1", "w2")] == ["tcp", "shm"]
+    shut_down(*workers)
+
+
+def names_listed():
+    return [info.name for info in get_worker_infos()]
+
+
+def test_a_member_that_left_is_neither_listed_nor_dialled_by_a_later_one(cluster):
+    near, far = cluster.hosts(2)
+    first, leaver = cluster.group(2, dynamic=True, hosts=[near, far])
+    leaver.do(ping, "w0")
+    leaver.do(rpc.shutdown)
+    until(lambda: first.do(names_listed) == ["w0"], "w0 to learn that w1 has left")
+    far.drop("tcp flags == syn")
+    later = cluster.worker("w2", host=near)
+    later.do(init, 2, None)
+    assert later.do(names_listed) == ["w0", "w2"]
+    first.start(barrier)
+    later.do(barrier)
+    first.result()
+    assert far.dropped() == 0
 
 
 def count_runs_and_answer_during_the_cut():

@@ -5,7 +5,7 @@ from torch.distributed import rpc
 
 from harness.waiting import DEADLINE
 
-__all__ = ["echo", "ping"]
+__all__ = ["echo", "ping", "status"]
 
 
 def echo(value):
@@ -17,3 +17,8 @@ def ping(to, count=1, *, elements=1, timeout=DEADLINE):
     sent = torch.ones(elements)
     for _ in range(count):
         assert torch.equal(rpc.rpc_sync(to, echo, (sent,), timeout=timeout), sent)
+
+
+def status():
+    """In a worker: what `farcall status --json` would say of it."""
+    return rpc.api._get_current_rpc_agent()._status()

@@ -58,6 +58,23 @@ class Host:
         self.drop("")
         self._filter("output", "oifname", [""])
 
+    def reject(self, match):
+        """Answer each TCP packet from the network that matches with a reset, until `heal`."""
+        self._filter("input", "iifname", [match], "reject with tcp reset")
+
+    def links(self):
+        """The local and remote port of each TCP connection here, except the store's."""
+        return self._list_links()
+
+    def reset_links(self):
+        """Abort those connections, so that their other ends get a reset, and give them."""
+        return self._list_links("--kill")
+
+    def _list_links(self, *options):
+        store = os.environ["MASTER_PORT"]
+        lines = self.run("ss", "-Htn", *options, "state", "established", f"sport != :{store} and dport != :{store}")
+        return {tuple(int(end.rpartition(":")[2]) for end in line.split()[-2:]) for line in lines.splitlines()}
+
     def dropped(self):
         """How many packets have been discarded since the last `heal`."""
         return sum(map(int, re.findall(r"counter packets (\d+)", self.run("nft", "list", "ruleset"))))
@@ -65,8 +82,8 @@ class Host:
     def heal(self):
         self.nft("flush ruleset")
 
-    def _filter(self, hook, side, matches):
-        rules = "".join(f"{side} wire {match} counter drop; " for match in matches)
+    def _filter(self, hook, side, matches, verdict="drop"):
+        rules = "".join(f"{side} wire {match} counter {verdict}; " for match in matches)
         self.nft(f"table inet faults {{ chain {hook} {{ type filter hook {hook} priority 0; {rules}}}; }}")
 
     def cut(self):

@@ -1,7 +1,8 @@
-"""Six workers on three hosts under random kills, stops and cuts. `make soak` runs it.
+"""Six workers on three hosts under random kills, stops, cuts and TCP resets. `make soak` runs it.
 
 SOAK_SECONDS (600) is its length, SOAK_GROUP is `dynamic` or `fixed`, and SOAK_SEED repeats a sequence of faults.
-A short stop or cut may fail nothing. After any other fault the workers that it hit rejoin, and then nothing may fail.
+Resets, a short stop or a short cut may fail nothing. After any other fault the workers that it hit rejoin, and then
+nothing may fail.
 """
 
 import collections
@@ -106,6 +107,19 @@ class Soak:
     def short_cut(self):
         self.cut(self.random.randrange(len(self.hosts)), SHORT)
 
+    def resets(self):
+        """Ten times a second, for up to three, one host's links are reset."""
+        victims = self.random.choices(self.hosts, k=self.random.randint(1, 30))
+        aborted = 0
+        for host in victims:
+            aborted += len(host.reset_links())
+            time.sleep(0.1)
+        print(f"  of {aborted} links")
+        assert aborted > 0
+        self.counts["links reset"] += aborted
+        pids = [worker.pid for worker in self.workers]
+        assert all(self.everyone(load.reaches_all, pids)), "a reset has lost a worker"
+
     def lasting_stop(self):
         self.everyone(load.set_calm, None)
         [rank] = self.victims(1)
@@ -122,6 +136,7 @@ class Soak:
         """Gives the elder's resident memory, heap, descriptors and threads after each fault."""
         began, elder, samples = time.monotonic(), self.workers[ELDER], []
         faults = [self.kill, self.kill, self.short_stop, self.short_cut, self.lasting_stop, self.lasting_cut]
+        faults += [self.resets] * 2
         while time.monotonic() < began + seconds:
             fault = self.random.choice(faults)
             print(f"{time.monotonic() - began:5.0f} s: {fault.__name__}", end="")

@@ -1,167 +1,232 @@
-//! The state of one worker.
+//! One worker's parts, put together.
+//!
+//! Each part owns its state, and knows only parts above it in this list:
+//!
+//! | Part | What it owns |
+//! | --- | --- |
+//! | [`Local`] | The worker's identity and settings |
+//! | [`Scheduler`] | Threads, and the jobs that wait for one |
+//! | [`Network`] | A session with each peer, and the links that serve them |
+//! | [`References`], [`ContextTable`], [`Gathering`] | Their protocols' machines |
+//! | [`Members`], [`Rendezvous`] | The roster, and the store |
+//! | [`Messenger`] | Tensors on their way through channels |
+//! | [`Caller`], [`Passes`], [`Callee`] | Calls in flight, backward passes, and requests that have not started |
+//! | [`Leaving`] | The end of the group |
+//!
+//! The network reaches the others only through [`Upcalls`](crate::net::Upcalls), which the agent implements.
+//!
+//! # Lock order
+//!
+//! A thread that holds one of these locks takes only those further down.
+//!
+//! 1. A peer's reader. Never two at once, so nothing that delivers a message reads a link.
+//! 2. The roster.
+//! 3. The gathers' machine, or a reference's slot.
+//! 4. The callee's held requests.
+//! 5. Each other table of a part: references, contexts, passes, calls, transfers, observers, shutdown.
+//! 6. The scheduler's state.
+//! 7. The network's lists of peers and links.
+//! 8. A peer's contact.
+//! 9. A peer's session.
+//! 10. The dial queue, each [`Notify`](crate::Notify), and the pool.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+mod api;
+mod carrier;
+mod dispatch;
+mod housekeeper;
 
-use farcall_link::transport::{Listener, shm};
-use farcall_link::{Pool, fork};
+use std::sync::{Arc, Once, Weak};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use farcall_link::Poller;
+use farcall_link::host::{self, Beacon};
 use farcall_proto::card::{Card, check_name};
 use farcall_proto::{WorkerId, limits};
+use parking_lot::Mutex;
 
-use crate::autograd::Autograd;
-use crate::call::{Calls, Transfers};
-use crate::group::Group;
-use crate::housekeeper::Housekeeper;
-use crate::net::{Handshakes, Links};
+use crate::autograd::{ContextTable, Passes};
+use crate::call::{Callee, Caller};
+use crate::group::{Directory, Gathering, Leaving, Members, Rendezvous, group_just_left};
+use crate::local::{Local, deadline};
+use crate::message::Messenger;
+use crate::net::{Listeners, Network};
 use crate::refs::References;
-use crate::scheduler::Scheduler;
-use crate::{Config, Error, Notify, Runtime};
+use crate::scheduler::{Scheduler, Threads};
+use crate::{Config, Error, Runtime, Store};
+pub use carrier::{Carrier, Inlet};
 
 /// One worker of one group. It runs until [`shutdown`](Self::shutdown), whether or not it is dropped.
 pub struct Agent {
-    this: Weak<Agent>,
-    generation: u32,
-    /// In nanoseconds; zero is none.
-    timeout: AtomicU64,
-    pub(crate) config: Config,
-    pub(crate) card: Arc<Card>,
-    pub(crate) runtime: Arc<dyn Runtime>,
-    pub(crate) began: Instant,
-    pub(crate) stopped: AtomicBool,
-    /// Notified of changes in membership, collectives and shutdown.
-    pub(crate) changed: Notify,
-    pub(crate) pool: Pool,
-    pub(crate) scheduler: Scheduler,
-    pub(crate) housekeeper: Housekeeper,
-    pub(crate) links: Links,
-    pub(crate) handshakes: Handshakes,
-    pub(crate) group: Group,
-    pub(crate) calls: Calls,
-    pub(crate) transfers: Transfers,
-    pub(crate) refs: References,
-    pub(crate) autograd: Autograd,
+    local: Arc<Local>,
+    scheduler: Arc<Scheduler>,
+    network: Arc<Network>,
+    references: Arc<References>,
+    contexts: Arc<ContextTable>,
+    gathering: Arc<Gathering>,
+    members: Arc<Members>,
+    rendezvous: Arc<Rendezvous>,
+    messenger: Arc<Messenger>,
+    caller: Arc<Caller>,
+    passes: Arc<Passes>,
+    callee: Arc<Callee>,
+    leaving: Leaving,
+    housekeeper: Mutex<Option<JoinHandle<()>>>,
 }
 
-/// The listeners of an agent, each with its transport's name.
-pub(crate) type Listeners = Vec<(String, Box<dyn Listener>)>;
+pub(crate) fn make_card(config: &Config, incarnation: u64, listeners: &Listeners) -> Card {
+    let mut transports = config.transports.offers();
+    transports.retain(|offer| listeners.iter().any(|(name, _)| *name == offer.name));
+    Card {
+        id: WorkerId { rank: config.rank, incarnation },
+        name: config.name.clone(),
+        size: config.size,
+        hostname: host::name(),
+        host: host::id(),
+        token: farcall_link::random(),
+        transports,
+        addresses: listeners.iter().map(|(_, listener)| listener.address()).collect(),
+        channels: config.channels.offers(),
+        devices: config.devices.clone(),
+        device_maps: config.device_maps.clone(),
+    }
+}
+
+fn check(config: &Config) -> Result<(), Error> {
+    check_name(&config.name).map_err(Error::Start)?;
+    let (rank, ranks, most) = (config.rank, config.size.unwrap_or(limits::RANKS), limits::RANKS);
+    if rank >= ranks || ranks > most {
+        return Err(Error::Start(format!(
+            "rank {rank} is not valid: it must be below the world size ({ranks}), which is at most {most}"
+        )));
+    }
+    if config.threads == 0 {
+        return Err(Error::Start("num_worker_threads must be at least 1".into()));
+    }
+    Ok(())
+}
+
+fn listen(config: &Config) -> Result<Listeners, Error> {
+    let (mut listeners, name) = (Listeners::new(), &config.name);
+    for transport in config.transports.iter() {
+        match transport.listen() {
+            Ok(listener) => listeners.push((transport.name().to_owned(), listener)),
+            Err(error) if transport.same_host_only() => {
+                tracing::info!("{name} goes without {}: {error}", transport.name())
+            }
+            Err(error) => return Err(Error::Start(format!("{name} cannot listen for {}: {error}", transport.name()))),
+        }
+    }
+    if listeners.is_empty() {
+        return Err(Error::Start(format!("{name} has no transport that works here. Leave _transports unset")));
+    }
+    static WARNED: Once = Once::new();
+    if config.settings.secret.is_empty() && listeners.iter().any(|(_, listener)| listener.is_exposed()) {
+        WARNED.call_once(|| {
+            tracing::warn!("{name} listens beyond loopback with no secret: whoever can reach the store can run code on it. Set FARCALL_SECRET or FARCALL_SECRET_FILE on every worker");
+        });
+    }
+    Ok(listeners)
+}
 
 impl Agent {
-    /// An agent that has its threads and no peers, and holds requests until [`serve`](Self::serve).
-    pub(crate) fn launch(
+    /// Starts an agent and waits until it has joined its group. Requests queue until [`serve`](Self::serve).
+    pub fn join(config: Config, runtime: Arc<dyn Runtime>, store: Arc<dyn Store>) -> Result<Arc<Self>, Error> {
+        let directory = Directory { store, secret: config.settings.secret.clone() };
+        let (listeners, incarnation) = (listen(&config)?, u64::from_le_bytes(farcall_link::random()));
+        // Where the system allows no beacon, the workers of a host know each other by its id alone.
+        let beacon = Beacon::light(incarnation).ok();
+        let agent = Self::launch(config, runtime, incarnation, listeners, beacon)?;
+        agent.rendezvous.join(directory).inspect_err(|_| agent.stop())?;
+        Ok(agent)
+    }
+
+    /// An agent that has its threads and no peers.
+    fn launch(
         config: Config,
         runtime: Arc<dyn Runtime>,
         incarnation: u64,
         listeners: Listeners,
+        beacon: Option<Beacon>,
     ) -> Result<Arc<Self>, Error> {
-        check_name(&config.name).map_err(Error::Start)?;
-        let ranks = config.size.unwrap_or(limits::RANKS);
-        if config.rank >= ranks || ranks > limits::RANKS {
-            let (rank, most) = (config.rank, limits::RANKS);
-            return Err(Error::Start(format!(
-                "rank {rank} is not valid: it must be below the world size ({ranks}), which is at most {most}"
-            )));
-        }
-        if config.threads == 0 {
-            return Err(Error::Start("num_worker_threads must be at least 1".into()));
-        }
-        let id = WorkerId { rank: config.rank, incarnation };
-        let mut transports = config.transports.offers();
-        transports.retain(|offer| listeners.iter().any(|(name, _)| *name == offer.name));
-        let card = Arc::new(Card {
-            id,
-            name: config.name.clone(),
-            size: config.size,
-            hostname: farcall_link::hostname(),
-            host: shm::host_id(),
-            token: farcall_link::random(),
-            transports,
-            addresses: listeners.iter().map(|(_, listener)| listener.address()).collect(),
-            channels: config.channels.offers(),
-            devices: config.devices.clone(),
-            device_maps: config.device_maps.clone(),
-        });
+        check(&config)?;
+        let card = Arc::new(make_card(&config, incarnation, &listeners));
         let failed = |error| Error::Start(format!("{} cannot start: {error}", card.name));
-        let (scheduler, housekeeper) =
-            (Scheduler::new(config.threads).map_err(failed)?, Housekeeper::new().map_err(failed)?);
-        let agent = Arc::new_cyclic(|this| Self {
-            this: this.clone(),
-            generation: fork::watch(),
-            timeout: AtomicU64::new(0),
-            runtime,
-            began: Instant::now(),
-            stopped: AtomicBool::new(false),
-            changed: Notify::default(),
-            pool: Pool::default(),
-            scheduler,
-            housekeeper,
-            links: Links::default(),
-            handshakes: Handshakes::default(),
-            group: Group::new(&card),
-            calls: Calls::default(),
-            transfers: Transfers::default(),
-            refs: References::new(id),
-            autograd: Autograd::new(id),
-            card: card.clone(),
-            config,
+        let poller = Poller::new().map_err(failed)?;
+        let agent = Arc::new_cyclic(|this| {
+            Self::assemble(Local::new(config, card.clone(), runtime, this.clone()), this, poller, beacon)
         });
-        agent.set_timeout(agent.config.timeout);
-        agent.start_housekeeper(listeners).map_err(failed)?;
-        agent.ensure_attention();
+        let started = agent.network.start(listeners).and_then(|()| agent.start_housekeeper());
+        started.map_err(failed).inspect_err(|_| agent.stop())?;
         Ok(agent)
     }
 
-    pub(crate) fn handle(&self) -> Arc<Self> {
-        self.this.upgrade().expect("an agent is only borrowed from its Arc")
+    fn assemble(local: Arc<Local>, this: &Weak<Self>, poller: Poller, beacon: Option<Beacon>) -> Self {
+        let scheduler = Scheduler::new(&local, poller, Threads::default());
+        let network = Network::new(&local, &scheduler, this.clone(), beacon);
+        let references = References::new(&local, &scheduler, &network);
+        let contexts = ContextTable::new(&local, &scheduler, &network);
+        let gathering = Gathering::new(&local, &scheduler, &network);
+        let members = Members::new(&local, &scheduler, &network, &gathering, group_just_left());
+        let rendezvous = Rendezvous::new(&local, &scheduler, &network, &members);
+        let messenger = Messenger::new(&local, &scheduler, &network, &references, &contexts);
+        let caller = Caller::new(&local, &scheduler, &network, &references, &messenger);
+        let passes = Passes::new(&local, &scheduler, &network, &messenger, &caller);
+        let callee = Callee::new(&local, &scheduler, &network, &messenger, &caller, &passes);
+        let leaving = Leaving::new(&local, &scheduler, &network, &members, &references, &caller, &callee);
+        Self {
+            local,
+            scheduler,
+            network,
+            references,
+            contexts,
+            gathering,
+            members,
+            rendezvous,
+            messenger,
+            caller,
+            passes,
+            callee,
+            leaving,
+            housekeeper: Mutex::default(),
+        }
     }
 
-    /// This worker's card.
-    pub fn card(&self) -> &Arc<Card> {
-        &self.card
+    /// Stops the agent, whatever the outcome. With `graceful` it first waits, for at most `timeout`: in
+    /// a fixed-size group until every live member has called this and no work is left anywhere; in a
+    /// dynamic one until this worker's own work is done.
+    pub fn shutdown(&self, graceful: bool, timeout: Option<Duration>) -> Result<(), Error> {
+        if self.is_stopped() {
+            return Ok(());
+        }
+        let outcome = if graceful { self.leaving.await_end_of_work(deadline(timeout)) } else { Ok(()) };
+        self.stop();
+        outcome
     }
 
-    /// This worker's id.
-    pub fn id(&self) -> WorkerId {
-        self.card.id
-    }
+    /// Says goodbye, and ends everything. Functions that are running go on, but their results go nowhere.
+    fn stop(&self) {
+        if !self.local.begin_leaving() {
+            return;
+        }
+        let finished = self.leaving.has_group_finished();
+        let directory = self.rendezvous.leave(finished);
+        self.leaving.say_goodbye(finished);
 
-    /// What the agent was started with.
-    pub fn config(&self) -> &Config {
-        &self.config
-    }
+        self.local.stop();
+        self.join_housekeeper();
+        self.network.stop();
+        self.caller.fail_all(None, &Error::Stopped);
+        self.network.lose_all();
+        self.scheduler.stop();
 
-    /// The pool that receive memory comes from.
-    pub fn pool(&self) -> &Pool {
-        &self.pool
+        self.references.clear();
+        self.contexts.lose(|_| true);
+        self.passes.lose(|_| true);
+        self.gathering.clear();
+        self.members.clear_observers();
+        self.scheduler.discard(Arc::new(directory));
+        self.local.pool.close();
+        self.local.news.notify();
     }
-
-    /// The timeout of a call that names none.
-    pub fn timeout(&self) -> Option<Duration> {
-        Some(Duration::from_nanos(self.timeout.load(Relaxed))).filter(|timeout| !timeout.is_zero())
-    }
-
-    /// Sets the timeout of calls that name none.
-    pub fn set_timeout(&self, timeout: Option<Duration>) {
-        self.timeout.store(timeout.and_then(|timeout| timeout.as_nanos().try_into().ok()).unwrap_or(0), Relaxed);
-    }
-
-    /// Whether the agent has shut down, or belongs to the process that this one was forked from.
-    pub fn is_stopped(&self) -> bool {
-        self.stopped.load(Relaxed) || self.is_inherited()
-    }
-
-    /// Whether this is a forked child, where the agent's locks may be held for good and its rings are unmapped.
-    pub fn is_inherited(&self) -> bool {
-        self.generation != fork::generation()
-    }
-
-    pub(crate) fn check_running(&self) -> Result<(), Error> {
-        if self.is_stopped() { Err(Error::Stopped) } else { Ok(()) }
-    }
-}
-
-/// When a wait of `timeout` that begins now ends, if it ever does.
-pub fn deadline(timeout: Option<Duration>) -> Option<Instant> {
-    Instant::now().checked_add(timeout?)
 }

@@ -1,15 +1,13 @@
 //! Calls, from the caller's table to the callee's reply.
 
+mod callee;
 mod caller;
-mod dispatch;
-mod message;
-mod send;
-mod serve;
-mod transfer;
+mod pending;
+mod responder;
 
-pub(crate) use caller::Calls;
-pub use caller::{Call, Invocation, Reply};
-pub(crate) use dispatch::Ending;
-pub use message::{Direction, Incoming, Outgoing};
-pub use serve::{Request, Responder};
-pub(crate) use transfer::Transfers;
+pub use callee::Request;
+pub(crate) use callee::{Callee, Heading};
+pub(crate) use caller::Caller;
+pub use caller::Invocation;
+pub use pending::{Call, Reply};
+pub use responder::Responder;

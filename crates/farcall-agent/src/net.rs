@@ -1,33 +1,279 @@
-//! Links to peers: opening them, reading them, writing to them.
+//! A session with each peer, and the links that serve them: opening, reading, writing and replacing them.
+//!
+//! 1. A peer's reader lock is held while its link is read, while what was read is delivered, and while its link
+//!    changes or its session ends. So nothing is read past a bookmark, and no message follows a loss.
+//! 2. A peer that needs a link and has a card has one dial queued or under way.
+//! 3. Only [`Network::lose`] and its kin end a session, and each tells [`Upcalls::lost`] once.
 
 mod accept;
 mod dial;
+mod dial_queue;
+mod handshake;
 mod links;
 mod peer;
+mod sessions;
+#[cfg(test)]
+mod tests;
 
-use std::io::{self, Read, Write};
+use std::io;
+use std::ops::ControlFlow;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
-use farcall_link::transport::Blocking;
-use farcall_proto::{Violation, handshake};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use farcall_link::Buffer;
+use farcall_link::host::Beacon;
+use farcall_link::transport::Listener;
+use farcall_proto::WorkerId;
+use farcall_proto::card::Card;
+use farcall_proto::envelope::{Control, Envelope, Fault, FaultKind};
+use farcall_proto::frame::{self, Fate};
+use farcall_proto::handshake::{Refusal, Standing};
+use farcall_proto::roster::Snapshot;
+use parking_lot::{Mutex, RwLock};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
-pub(crate) use accept::Handshakes;
-pub(crate) use dial::{DialError, Dialer};
-pub(crate) use links::{Links, Urgency};
+use crate::local::{Local, deadline};
+use crate::scheduler::{Polled, Scheduler};
+use crate::status::Status;
+use crate::throttle::Throttle;
+use crate::{Departure, Error};
+pub(crate) use handshake::{DialError, Dialer, Distance, Handshakes};
+pub(crate) use links::Urgency;
 pub(crate) use peer::Peer;
+pub(crate) use sessions::Ending;
 
-fn write_step(stream: &mut Blocking<'_>, value: &impl Serialize) -> io::Result<()> {
-    stream.write_all(&handshake::step(value))?;
-    stream.flush()
+/// How long a worker that another has mentioned may take to introduce itself.
+const INTRODUCTION: Duration = Duration::from_secs(5);
+
+/// The listeners of an agent, each with its transport's name.
+pub(crate) type Listeners = Vec<(String, Box<dyn Listener>)>;
+
+/// A message that has ended.
+pub(crate) struct Delivery {
+    pub envelope: Envelope,
+    /// Empty unless its fate is to be whole.
+    pub parts: SmallVec<[Buffer; 2]>,
+    /// As its head declares.
+    pub size: u64,
+    pub fate: Fate,
 }
 
-/// A step that breaks the protocol gives an error of kind `InvalidData` that holds the [`Violation`].
-pub(crate) fn read_step<T: DeserializeOwned>(stream: &mut Blocking<'_>, limit: u64) -> io::Result<T> {
-    let invalid = |violation: Violation| io::Error::new(io::ErrorKind::InvalidData, violation);
-    let mut preamble = [0; handshake::PREAMBLE];
-    stream.read_exact(&mut preamble)?;
-    let mut bytes = vec![0; handshake::step_length(&preamble, limit).map_err(invalid)?];
-    stream.read_exact(&mut bytes)?;
-    farcall_proto::decode(&bytes, "handshake").map_err(invalid)
+/// What the network needs from the rest of the agent. No method may wait, or enter the runtime.
+pub(crate) trait Upcalls: Send + Sync {
+    /// Takes a message, under its sender's reader lock. An error ends the session.
+    fn deliver(&self, from: &Arc<Peer>, delivery: Delivery) -> Result<(), Ending>;
+
+    /// Says that the replies to `peer` have drained, so that its calls may start again.
+    fn drained(&self, peer: &Peer);
+
+    /// Says that a session has ended. `settled` means that the peer left no reference in flight.
+    fn lost(&self, peer: &Peer, departure: Arc<Departure>, settled: bool);
+
+    /// What to say of this worker in a hello.
+    fn standing(&self) -> Standing;
+
+    /// Makes a member of a worker that has dialed with this `standing`, or that has answered a dial. Gives the
+    /// roster if it needs one.
+    fn admit(&self, card: &Card, standing: Option<Standing>) -> Result<(Arc<Peer>, Option<Snapshot>), Refusal>;
+
+    /// Whether this worker has joined, and so can say who has gone.
+    fn has_joined(&self) -> bool;
+
+    fn status(&self) -> Status;
+}
+
+#[derive(Default)]
+struct Peers {
+    /// Every worker ever heard of, this one too. One that has gone keeps about a kilobyte here.
+    all: FxHashMap<WorkerId, Arc<Peer>>,
+    /// The others whose sessions have not ended.
+    live: FxHashMap<WorkerId, Arc<Peer>>,
+}
+
+pub(crate) struct Network {
+    this: Weak<Network>,
+    local: Arc<Local>,
+    scheduler: Arc<Scheduler>,
+    upcalls: Weak<dyn Upcalls>,
+    /// Without one, equal host ids are believed.
+    beacon: Mutex<Option<Beacon>>,
+    peers: RwLock<Peers>,
+    links: links::Links,
+    handshakes: Arc<Handshakes>,
+    acceptor: accept::Acceptor,
+    dials: dial_queue::Dials,
+    /// In nanoseconds, the longest that [`tick`](Self::tick) may be apart.
+    tick: AtomicU64,
+    shortage: Throttle,
+}
+
+impl Network {
+    pub fn new(
+        local: &Arc<Local>,
+        scheduler: &Arc<Scheduler>,
+        upcalls: Weak<dyn Upcalls>,
+        beacon: Option<Beacon>,
+    ) -> Arc<Self> {
+        let own = Peer::new(local, local.id());
+        own.introduce(local.card.clone(), true);
+        let all = [(own.id, Arc::new(own))].into_iter().collect();
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            local: local.clone(),
+            scheduler: scheduler.clone(),
+            upcalls,
+            beacon: Mutex::new(beacon),
+            peers: RwLock::new(Peers { all, live: FxHashMap::default() }),
+            links: links::Links::default(),
+            handshakes: Arc::default(),
+            acceptor: accept::Acceptor::default(),
+            dials: dial_queue::Dials::default(),
+            tick: AtomicU64::new(sessions::LONGEST_TICK.as_nanos() as u64),
+            shortage: Throttle::default(),
+        })
+    }
+
+    /// Starts the threads that read, accept and dial. They are there from the start, so that a worker which can
+    /// start no more can still link.
+    pub fn start(&self, listeners: Listeners) -> io::Result<()> {
+        self.scheduler.start(self.this.clone())?;
+        self.tick_within(self.peer(self.local.id()).outbox.session().heartbeat_interval());
+        if listeners.is_empty() {
+            return Ok(());
+        }
+        self.start_dialer()?;
+        self.start_acceptor(listeners)
+    }
+
+    /// Closes the listeners and every unfinished handshake, once the worker has stopped.
+    pub fn stop(&self) {
+        self.dials.stop();
+        self.handshakes.close_all();
+        self.acceptor.stop();
+        self.beacon.lock().take();
+    }
+
+    fn handle(&self) -> Arc<Self> {
+        self.this.upgrade().expect("a network is only borrowed from its Arc")
+    }
+
+    /// The peer with this id. One that is new is given up unless it soon introduces itself.
+    pub fn peer(&self, id: WorkerId) -> Arc<Peer> {
+        self.find(id).unwrap_or_else(|| self.add_peer(id, Some(Instant::now() + INTRODUCTION)))
+    }
+
+    pub fn find(&self, id: WorkerId) -> Option<Arc<Peer>> {
+        self.peers.read().all.get(&id).cloned()
+    }
+
+    fn add_peer(&self, id: WorkerId, expiry: Option<Instant>) -> Arc<Peer> {
+        let Peers { all, live } = &mut *self.peers.write();
+        let add = || {
+            let peer = Arc::new(Peer::new(&self.local, id));
+            peer.contact.lock().expiry = expiry;
+            live.insert(id, peer.clone());
+            peer
+        };
+        all.entry(id).or_insert_with(add).clone()
+    }
+
+    /// The peer of a member's card.
+    pub fn add_member(&self, card: &Card) -> Arc<Peer> {
+        let peer = self.add_peer(card.id, None);
+        if peer.card().is_none() {
+            peer.introduce(Arc::new(card.clone()), self.distance(card) == Distance::Near);
+        }
+        peer
+    }
+
+    fn distance(&self, card: &Card) -> Distance {
+        Distance::of(card, &self.local.card.host, self.beacon.lock().as_ref())
+    }
+
+    /// The other members that are not known to be gone.
+    pub fn live_members(&self) -> Vec<Arc<Peer>> {
+        self.peers.read().live.values().filter(|peer| peer.card().is_some()).cloned().collect()
+    }
+
+    fn live_peers(&self) -> Vec<Arc<Peer>> {
+        self.peers.read().live.values().cloned().collect()
+    }
+
+    /// Whether any peer has gone other than by shutting down.
+    pub fn has_lost_anyone(&self) -> bool {
+        self.peers.read().all.values().any(|peer| peer.departure().is_some_and(|departure| !departure.orderly))
+    }
+
+    /// Whether this is a worker that has been declared gone.
+    pub fn has_gone(&self, id: WorkerId) -> bool {
+        self.find(id).is_some_and(|peer| peer.is_gone())
+    }
+
+    /// Whether every byte for a peer that has been linked is written.
+    pub fn is_flushed(&self) -> bool {
+        self.live_members().iter().all(|peer| !peer.has_linked() || peer.outbox.backlog() == 0)
+    }
+
+    /// Polls the links until `done`, for at most `limit`.
+    pub fn linger(&self, limit: Duration, done: impl Fn() -> bool) {
+        let step = || {
+            self.poll(true);
+            if done() { ControlFlow::Break(()) } else { ControlFlow::Continue(Duration::from_micros(200)) }
+        };
+        let _ = self.scheduler.repeat(deadline(Some(limit)), step);
+    }
+
+    /// Sees to it that this worker learns if `id` dies.
+    pub fn watch(&self, id: WorkerId) {
+        self.connect(&self.peer(id));
+    }
+
+    /// Sends a control message. Never waits.
+    pub fn tell(&self, peer: &Arc<Peer>, control: Control, urgency: Urgency) {
+        let envelope = Envelope::Control(control);
+        if peer.id == self.local.id() {
+            let delivery = Delivery { envelope, parts: SmallVec::new(), size: 0, fate: Fate::Whole };
+            let _cannot_breach = self.deliver_to_self(peer, delivery);
+        } else if !peer.is_gone() {
+            peer.outbox.push_control(frame::head(&envelope, std::iter::empty()));
+            self.flush(peer, urgency);
+        }
+    }
+
+    pub fn tell_worker(&self, to: WorkerId, control: Control, urgency: Urgency) {
+        self.tell(&self.peer(to), control, urgency);
+    }
+
+    /// Hands over a message that needs no link.
+    pub fn deliver_to_self(&self, me: &Arc<Peer>, delivery: Delivery) -> Result<(), Error> {
+        let upcalls = self.upcalls.upgrade().ok_or(Error::Stopped)?;
+        upcalls.deliver(me, delivery).map_err(|ending| Error::Message(ending.cause))
+    }
+
+    /// The error that a callee's fault means to this worker's callers.
+    pub fn error_of(&self, fault: Fault) -> Error {
+        match fault.kind {
+            FaultKind::Lost(id) => {
+                let name = self.find(id).map_or_else(|| peer::nameless(id), |peer| peer.name());
+                Error::Lost(Arc::new(Departure { id, name, orderly: false, cause: fault.message }))
+            }
+            FaultKind::Memory => Error::Memory(fault.message),
+            _ => Error::Fault(fault),
+        }
+    }
+
+    /// How far apart calls of [`tick`](Self::tick) may be.
+    pub fn tick_length(&self) -> Duration {
+        Duration::from_nanos(self.tick.load(Relaxed))
+    }
+
+    fn tick_within(&self, interval: Duration) {
+        let nanoseconds = interval.clamp(sessions::SHORTEST_TICK, sessions::LONGEST_TICK).as_nanos() as u64;
+        if self.tick.fetch_min(nanoseconds, Relaxed) > nanoseconds {
+            self.local.alarm.ring();
+        }
+    }
 }

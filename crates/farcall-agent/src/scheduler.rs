@@ -8,100 +8,73 @@
 //!    armed, and the worker uses no CPU.
 //! 4. Quick jobs run one after another on one thread, since threads that share Python's lock only slow
 //!    each other. Another thread starts a job once the newest has run for [`PATIENCE`] or waits.
+//! 5. What a user's function binds to its thread keeps working. As many threads as there are places for such
+//!    functions never retire once they have run one. With a single place they all run on the *main* thread,
+//!    except while that waits inside farcall.
+//! 6. When the system refuses a thread, jobs wait for those there are, and the housekeeper attends to the links.
 //!
-//! [`Agent::cover`] restores 2 and 4 after every change of state.
+//! [`Scheduler::cover`] restores 2 and 4 after every change of state.
 
 mod queue;
 mod spin;
+mod state;
+#[cfg(test)]
+mod tests;
 mod threads;
 mod wait;
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::Thread;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use farcall_link::Poller;
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
+use crate::Value;
+use crate::local::Local;
 use crate::status::Activity;
-use crate::{Agent, Value};
-use queue::{Class, Queue};
-pub(crate) use queue::{Job, Lane};
+use crate::throttle::Throttle;
+pub(crate) use queue::{Class, Job, Lane, Work};
+use state::{Role, State};
+pub(crate) use threads::Threads;
 pub use wait::Notify;
+pub(crate) use wait::Stop;
 
 /// How long the newest job keeps others from starting. Several times what a short function takes.
 const PATIENCE: Duration = Duration::from_micros(150);
-/// Places for callbacks and farcall's own jobs, so that users' functions cannot starve them.
-const SERVICE_PLACES: usize = 64;
 /// Jobs that may wait inside farcall at once, each on a thread of its own.
 pub(crate) const MOST_PARKED: usize = 1024;
 
+/// The links, as the scheduler sees them. Only `poll` may call the scheduler: the others run under its lock.
+pub(crate) trait Polled: Send + Sync {
+    /// Reads and writes whatever can be, and returns about how many bytes that was. `signalled` says
+    /// that the kernel has news.
+    fn poll(&self, signalled: bool) -> usize;
+
+    /// Asks every link to signal when it needs attention. Returns whether one does already.
+    fn arm(&self) -> bool;
+
+    /// Withdraws `arm`.
+    fn disarm(&self);
+
+    /// Whether polling takes a system call.
+    fn has_sockets(&self) -> bool;
+}
+
 pub(crate) struct Scheduler {
-    state: Mutex<State>,
+    this: Weak<Scheduler>,
+    local: Arc<Local>,
+    threads: Threads,
+    links: OnceLock<Weak<dyn Polled>>,
     pub poller: Arc<Poller>,
+    state: Mutex<State>,
     /// Changes when the spinner should look at the state.
     posted: AtomicU64,
-    habit: spin::Habit,
+    spins: spin::History,
     garbage: Mutex<Vec<Value>>,
-}
-
-#[derive(Default)]
-struct State {
-    queue: Queue,
-    serving: bool,
-    stopped: bool,
-    /// By class: the places, and how many are taken.
-    places: [usize; 2],
-    taken: [usize; 2],
-    parked: usize,
-    /// What each busy thread runs, if it is a request.
-    running: FxHashMap<u64, Option<Activity<Instant>>>,
-    /// The thread and start of the newest job, while that runs and does not wait.
-    newest: Option<(u64, Instant)>,
-    /// The last job took long, so the next need not wait to see.
-    slow: bool,
-    jobs_begun: u64,
-    /// Changes whenever a user's function starts or resumes.
-    user_progress: u64,
-    /// Changes whenever the standby has a reason to stay.
-    load: u64,
-
-    spinner: bool,
-    waiters: usize,
-    dozer: bool,
-    standby: Option<Thread>,
-    sleepers: usize,
-    spawning: bool,
-    summoned: bool,
-    threads_made: u64,
-
-    links_armed: bool,
-    /// Something happened that the links' arming does not reflect.
-    rearm: bool,
-    bell_armed: bool,
-}
-
-impl State {
-    fn has_place(&self, class: Class) -> bool {
-        let index = class as usize;
-        self.serving && self.taken[index] < self.places[index] && (class == Class::Service || self.parked < MOST_PARKED)
-    }
-
-    fn runnable(&self) -> Option<Class> {
-        [Class::Service, Class::User].into_iter().find(|&class| self.queue.has(class) && self.has_place(class))
-    }
-
-    fn may_start(&self) -> bool {
-        self.slow || self.newest.is_none_or(|(_, began)| began.elapsed() >= PATIENCE)
-    }
-
-    fn is_polled(&self) -> bool {
-        self.spinner || self.waiters > 0
-    }
+    shortage: Throttle,
 }
 
 /// What the housekeeper needs to tell that users' functions are stuck.
@@ -111,21 +84,121 @@ pub(crate) struct Congestion {
 }
 
 impl Scheduler {
-    pub fn new(threads: usize) -> io::Result<Self> {
-        Ok(Self {
-            state: Mutex::new(State { places: [threads, SERVICE_PLACES], ..State::default() }),
-            poller: Arc::new(Poller::new()?),
+    pub fn new(local: &Arc<Local>, poller: Poller, threads: Threads) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            local: local.clone(),
+            threads,
+            links: OnceLock::new(),
+            poller: Arc::new(poller),
+            state: Mutex::new(State::new(local.config.threads)),
             posted: AtomicU64::new(0),
-            habit: spin::Habit::default(),
+            spins: spin::History::default(),
             garbage: Mutex::default(),
+            shortage: Throttle::default(),
         })
+    }
+
+    /// Starts the first threads, which attend to `links`. Jobs queue until [`serve`](Self::serve).
+    pub fn start(&self, links: Weak<dyn Polled>) -> io::Result<()> {
+        self.links.get_or_init(|| links);
+        let state = &mut *self.state.lock();
+        if self.local.config.threads == 1 {
+            self.start_thread(state, Role::Main)?;
+        }
+        self.start_thread(state, Role::Other)
+    }
+
+    fn links(&self) -> Option<Arc<dyn Polled>> {
+        self.links.get()?.upgrade()
+    }
+
+    pub fn serve(&self) {
+        self.update(|state| state.serving = true);
+    }
+
+    /// Runs `task` within the runtime. Once the scheduler has stopped, it runs at once on this thread.
+    pub fn spawn(&self, task: impl FnOnce() + Send + 'static) {
+        self.submit(Some(Lane::Tasks), Job::Task(Box::new(task)));
+    }
+
+    pub fn submit(&self, lane: Option<Lane>, job: Job) {
+        self.settle_after_stop(self.try_submit(lane, job));
+    }
+
+    /// Gives the job back if the scheduler has stopped.
+    pub fn try_submit(&self, lane: Option<Lane>, job: Job) -> Option<Job> {
+        if self.local.is_inherited() {
+            return Some(job);
+        }
+        self.update(|state| {
+            if state.stopped {
+                return Some(job);
+            }
+            state.queue.push(lane, job);
+            None
+        })
+    }
+
+    /// Drops a value of the runtime's where that is safe: on a pool thread, holding no lock.
+    pub fn discard(&self, value: Value) {
+        let mut garbage = self.garbage.lock();
+        garbage.push(value);
+        let first = garbage.len() == 1;
+        drop(garbage);
+        if first {
+            let scheduler = self.handle();
+            self.spawn(move || {
+                let values = std::mem::take(&mut *scheduler.garbage.lock());
+                drop(values);
+            });
+        }
+    }
+
+    /// Lets the next job of a lane start.
+    pub fn open_lane(&self, lane: Lane) {
+        self.update(|state| state.queue.open(lane));
+    }
+
+    /// Removes the users' functions that are queued.
+    pub fn withdraw_user_work(&self) -> Vec<Box<dyn Work>> {
+        self.update(|state| state.queue.withdraw(Class::User))
+    }
+
+    /// Makes sure that some thread looks at the links within a tick, since one has output or input waiting.
+    pub fn ensure_attention(&self) {
+        self.update(|state| {
+            (state.load, state.rearm) = (state.load + 1, true);
+            if !state.is_polled() && state.standby.is_none() {
+                self.summon(state);
+            }
+        });
+    }
+
+    /// Tries again for a thread that the system has refused. Returns whether one is still lacking.
+    pub fn retry_threads(&self) -> bool {
+        let state = &mut *self.state.lock();
+        if state.refused.take_if(|when| when.elapsed() >= threads::RETRY).is_some() {
+            self.cover(state);
+        }
+        state.refused.is_some()
+    }
+
+    /// Whether the calling thread runs one of this scheduler's jobs.
+    pub fn is_in_job(&self) -> bool {
+        threads::PLACE.get().is_some_and(|place| place.is_of(self))
+    }
+
+    /// Whether another job waits for the thread that runs this one.
+    pub fn has_next_job(&self) -> bool {
+        let state = self.state.lock();
+        !state.slow && (state.queue.has(Class::User) || state.queue.has(Class::Service))
     }
 
     /// The count of jobs ever begun, if none but the calling thread's is running or queued.
     pub fn work_if_idle(&self) -> Option<u64> {
         let state = self.state.lock();
-        (state.queue.is_empty() && state.running.len() <= usize::from(threads::is_in_job(self)))
-            .then_some(state.jobs_begun)
+        (state.queue.is_empty() && state.running.len() <= usize::from(self.is_in_job())).then_some(state.jobs_begun)
     }
 
     /// Set if users' functions are queued and none can start.
@@ -139,151 +212,104 @@ impl Scheduler {
     pub fn requests(&self, most: usize) -> [Vec<Activity<Instant>>; 2] {
         let state = self.state.lock();
         let running = state.running.values().flatten().take(most).cloned().collect();
-        [running, state.queue.requests().take(most).map(|request| request.activity()).collect()]
-    }
-}
-
-impl Agent {
-    /// Lets requests and callbacks run. Until then they queue, so that the runtime can finish starting.
-    pub fn serve(&self) {
-        self.update(|state| state.serving = true);
-    }
-
-    /// Runs `task` on one of the agent's threads, within [`Runtime::enter`](crate::Runtime::enter). It may
-    /// block. Once the agent has stopped, it runs at once on this thread.
-    pub fn spawn(&self, task: impl FnOnce() + Send + 'static) {
-        self.submit(Some(Lane::Tasks), Job::Task(Box::new(task)));
-    }
-
-    pub(crate) fn submit(&self, lane: Option<Lane>, job: Job) {
-        self.settle_after_stop(self.try_submit(lane, job));
-    }
-
-    /// Gives the job back if the agent has stopped.
-    pub(crate) fn try_submit(&self, lane: Option<Lane>, job: Job) -> Option<Job> {
-        if self.is_inherited() {
-            return Some(job);
-        }
-        self.update(|state| {
-            if state.stopped {
-                return Some(job);
-            }
-            state.queue.push(lane, job);
-            None
-        })
-    }
-
-    /// Drops a value of the runtime's where that is safe: on a pool thread, holding no lock.
-    pub(crate) fn discard(&self, value: Value) {
-        let mut garbage = self.scheduler.garbage.lock();
-        garbage.push(value);
-        let first = garbage.len() == 1;
-        drop(garbage);
-        if first {
-            let agent = self.handle();
-            self.spawn(move || {
-                let values = std::mem::take(&mut *agent.scheduler.garbage.lock());
-                drop(values);
-            });
-        }
-    }
-
-    /// Lets the next job of a lane start.
-    pub(crate) fn open_lane(&self, lane: Lane) {
-        self.update(|state| state.queue.open(lane));
-    }
-
-    /// Removes the queued requests that `unwanted` picks.
-    pub(crate) fn withdraw(&self, unwanted: impl Fn(&crate::Request) -> bool) -> Vec<Job> {
-        self.update(|state| state.queue.withdraw(unwanted))
-    }
-
-    /// Makes sure that some thread looks at the links within a tick, since one has output or input waiting.
-    pub(crate) fn ensure_attention(&self) {
-        self.update(|state| {
-            (state.load, state.rearm) = (state.load + 1, true);
-            if !state.is_polled() && state.standby.is_none() {
-                self.summon(state);
-            }
-        });
-    }
-
-    /// Whether the calling thread runs one of this agent's jobs.
-    pub(crate) fn is_in_job(&self) -> bool {
-        threads::is_in_job(&self.scheduler)
-    }
-
-    /// Whether another job waits for the thread that runs this one.
-    pub(crate) fn has_next_job(&self) -> bool {
-        let state = self.scheduler.state.lock();
-        !state.slow && (state.queue.has(Class::User) || state.queue.has(Class::Service))
+        [running, state.queue.activities().take(most).collect()]
     }
 
     /// Ends the threads as they become free. Queued tasks run here, and queued requests are dropped.
-    pub(crate) fn stop_threads(&self) {
+    pub fn stop(&self) {
         let jobs = self.update(|state| {
             state.stopped = true;
-            state.standby.iter().for_each(Thread::unpark);
+            state.wake_main();
+            if let Some(standby) = &state.standby {
+                standby.unpark();
+            }
             state.queue.take_all()
         });
-        self.scheduler.posted.fetch_add(1, Relaxed);
-        self.scheduler.poller.summon();
+        self.posted.fetch_add(1, Relaxed);
+        self.poller.summon();
         self.settle_after_stop(jobs);
+    }
+
+    fn handle(&self) -> Arc<Self> {
+        self.this.upgrade().expect("a scheduler is only borrowed from its Arc")
     }
 
     fn settle_after_stop(&self, jobs: impl IntoIterator<Item = Job>) {
         for job in jobs {
             if let Job::Task(task) = job {
                 let mut task = Some(task);
-                self.runtime.enter(&mut || task.take().into_iter().for_each(|task| task()));
+                self.local.runtime.enter(&mut || {
+                    if let Some(task) = task.take() {
+                        task();
+                    }
+                });
             }
         }
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
-        let state = &mut *self.scheduler.state.lock();
+        let state = &mut *self.state.lock();
         let result = change(state);
         self.cover(state);
         result
     }
 
+    /// Gets a thread other than the main one to look around.
     fn summon(&self, state: &mut State) {
         if state.sleepers == 0 {
             self.add_thread(state);
         } else if !std::mem::replace(&mut state.summoned, true) {
-            self.scheduler.poller.summon();
+            self.poller.summon();
         }
     }
 
     /// Sees to it that a runnable job gets a thread, and that the links are attended.
     fn cover(&self, state: &mut State) {
-        if state.stopped {
+        if !state.stopped {
+            self.cover_jobs(state);
+            self.cover_links(state);
+        }
+    }
+
+    fn cover_jobs(&self, state: &mut State) {
+        if !state.has_runnable() {
             return;
         }
-        if state.runnable().is_some() {
+        if state.spinner {
+            self.posted.fetch_add(1, Relaxed);
+        } else if state.runnable(Role::Other).is_some() {
             match &state.standby {
-                _ if state.spinner => drop(self.scheduler.posted.fetch_add(1, Relaxed)),
                 Some(standby) if state.may_start() => standby.unpark(),
                 Some(_) => {}
                 None => self.summon(state),
             }
         }
+        if state.runnable(Role::Main).is_some() {
+            state.wake_main();
+        }
+    }
+
+    fn cover_links(&self, state: &mut State) {
         let coming = state.spawning || (state.summoned && state.sleepers > 0);
-        let unwatched = state.standby.is_none() && !coming;
-        let arm_links = !state.is_polled() && (unwatched || state.dozer);
-        let arm_bell = arm_links && !state.dozer;
+        let unattended = state.standby.is_none() && !coming;
+        let arm_links = !state.is_polled() && (unattended || state.waiter_asleep);
+        let arm_bell = arm_links && !state.waiter_asleep;
         // Links in memory ring only when armed, so with no others the bell can stay as it is.
-        if arm_bell != state.bell_armed && (arm_bell || state.dozer || self.links.has_sockets()) {
-            self.scheduler.poller.arm(arm_bell);
+        let has_sockets = || self.links().is_some_and(|links| links.has_sockets());
+        if arm_bell != state.bell_armed && (arm_bell || state.waiter_asleep || has_sockets()) {
+            self.poller.arm(arm_bell);
             state.bell_armed = arm_bell;
         }
         if arm_links && (!state.links_armed || state.rearm) {
             state.rearm = false;
-            if self.links.arm(&self.scheduler.poller) {
-                if state.dozer { self.scheduler.poller.nudge() } else { self.summon(state) }
+            if self.links().is_some_and(|links| links.arm()) {
+                if state.waiter_asleep { self.poller.interrupt() } else { self.summon(state) }
             }
-        } else if !arm_links && state.links_armed {
-            self.links.disarm();
+        } else if !arm_links
+            && state.links_armed
+            && let Some(links) = self.links()
+        {
+            links.disarm();
         }
         state.links_armed = arm_links;
         if arm_bell && state.sleepers == 0 {

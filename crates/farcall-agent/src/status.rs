@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
-use std::{fmt, io, process, thread};
+use std::time::Duration;
+use std::{fmt, io};
 
 use compact_str::CompactString;
-use farcall_link::transport::{Blocking, shm};
+use farcall_link::host::{self, Beacon};
 use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
 use farcall_proto::handshake::Purpose;
@@ -15,11 +14,9 @@ use farcall_proto::refs::Counts;
 use serde::{Deserialize, Serialize};
 
 use crate::group::Directory;
-use crate::net::{DialError, Dialer, read_step};
-use crate::{Agent, Error, Settings, Store};
+use crate::net::{DialError, Dialer, Distance};
+use crate::{Error, Settings, Store, parallel};
 
-/// Calls listed of each kind.
-const MOST_LISTED: usize = 1000;
 /// Bytes in one worker's answer.
 const MOST_BYTES: u64 = 16 << 20;
 /// Workers asked at once.
@@ -84,52 +81,6 @@ pub struct Status {
     pub pooled: usize,
 }
 
-impl Agent {
-    /// How this worker is joined to another.
-    pub fn link_status(&self, id: WorkerId) -> LinkStatus {
-        let peer = self.peer(id);
-        let transport = peer.connection.lock().links.first().map(|link| link.transport.clone());
-        let channels = self.channels_with(&peer).iter().map(|channel| channel.name().to_owned()).collect();
-        LinkStatus { peer: peer.name(), transport, channels, backlog: peer.outbox.backlog() }
-    }
-
-    /// What this worker is doing.
-    pub fn status(&self) -> Status {
-        let describe = |mut calls: Vec<Activity<Instant>>| {
-            calls.sort_by_key(|call| call.age);
-            let shorten = |function: &str| function.chars().take(200).collect();
-            let named = |call: Activity<Instant>| Activity {
-                function: shorten(&call.function),
-                peer: self.peer(call.peer).name(),
-                age: call.age.elapsed(),
-            };
-            calls.into_iter().map(named).collect()
-        };
-        let [running, queued] = self.scheduler.requests(MOST_LISTED).map(describe);
-        let missing = self.group.roster.read().missing();
-        let in_shutdown = self.group.shutdown.lock().is_entered();
-        Status {
-            pid: process::id(),
-            missing,
-            in_shutdown,
-            links: self
-                .members()
-                .iter()
-                .map(|card| self.link_status(card.id))
-                .filter(|link| link.transport.is_some())
-                .collect(),
-            running,
-            queued,
-            outgoing: describe(self.calls.activities(MOST_LISTED)),
-            unanswered: self.calls.unanswered.load(Relaxed),
-            refs: self.ref_counts(),
-            contexts: self.context_numbers().len(),
-            passes: self.pass_count(),
-            pooled: self.pool.cached(),
-        }
-    }
-}
-
 /// A worker, and its status or the reason that it gave none.
 pub type Answer = (Card, Result<Status, String>);
 
@@ -138,32 +89,22 @@ pub type Answer = (Card, Result<Status, String>);
 pub fn survey(store: Arc<dyn Store>, settings: &Settings, limit: Duration) -> Result<Vec<Answer>, Error> {
     let directory = Directory { store, secret: settings.secret.clone() };
     let cards = listed(&directory).map_err(|error| Error::Start(format!("cannot read the store: {error}")))?;
-    let (host, transports) = (shm::host_id(), settings.transports());
-    let dialer = &Dialer { name: "farcall status", host: &host, secret: &settings.secret, transports: &transports };
-    let ask = |(card, sealed): &(Card, bool)| {
+    let (host, transports, handshakes) = (host::id(), &settings.transports(), &Arc::default());
+    let beacon = Beacon::light(u64::from_le_bytes(farcall_link::random())).ok();
+    let ask = |(target, sealed): &(Card, bool)| {
         let wrong_secret = "it has another secret; set FARCALL_SECRET or FARCALL_SECRET_FILE as for the workers";
-        let dialed = if *sealed {
-            dialer.dial(card, &Purpose::Status, limit, |_| ())
-        } else {
+        if !sealed {
             return Err(wrong_secret.to_owned());
-        };
-        let (stream, _) = dialed.map_err(|error| match error {
+        }
+        let (name, distance) = ("farcall status", Distance::of(target, &host, beacon.as_ref()));
+        let dialer = Dialer { name, secret: &settings.secret, transports, handshakes, target, distance, limit };
+        dialer.ask(&Purpose::Status).and_then(|asked| asked.read(MOST_BYTES)).map_err(|error| match error {
             DialError::Refused(_) => wrong_secret.to_owned(),
-            other => other.explain(card, &card.name),
-        })?;
-        read_step(&mut Blocking { stream: &*stream, deadline: Instant::now() + limit }, MOST_BYTES)
-            .map_err(|error| error.to_string())
-    };
-    let ask_all = |batch: &[(Card, bool)]| {
-        thread::scope(|scope| {
-            let asked: Vec<_> = batch.iter().map(|entry| (entry.0.clone(), scope.spawn(move || ask(entry)))).collect();
-            asked
-                .into_iter()
-                .map(|(card, answer)| (card, answer.join().expect("asking does not panic")))
-                .collect::<Vec<_>>()
+            other => other.explain(target, &target.name),
         })
     };
-    Ok(cards.chunks(AT_ONCE).flat_map(ask_all).collect())
+    let answers = parallel::map(&cards, AT_ONCE, ask);
+    Ok(cards.into_iter().map(|(card, _)| card).zip(answers).collect())
 }
 
 fn listed(directory: &Directory) -> io::Result<Vec<(Card, bool)>> {

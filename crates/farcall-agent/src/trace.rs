@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 use std::{env, process};
 
-use crate::Agent;
+use crate::local::Local;
 use crate::net::Peer;
 
 /// Events that one process records. Each call makes two on either end.
@@ -42,36 +42,34 @@ pub(crate) enum Step<'a> {
     End { failed: bool },
 }
 
-impl Agent {
-    #[inline]
-    pub(crate) fn trace(&self, step: Step<'_>, peer: &Peer, call: u64) {
-        if let Some(file) = &*FILE {
-            self.record(file, step, peer, call);
-        }
+#[inline]
+pub(crate) fn trace(local: &Local, step: Step<'_>, peer: &Peer, call: u64) {
+    if let Some(file) = &*FILE {
+        record(local, file, step, peer, call);
     }
+}
 
-    #[cold]
-    fn record(&self, mut file: &File, step: Step<'_>, peer: &Peer, call: u64) {
-        let (name, earlier) = (&self.card.name, EVENTS.fetch_add(1, Relaxed));
-        if earlier >= MOST_EVENTS {
-            if earlier == MOST_EVENTS {
-                tracing::warn!("{name} has traced {MOST_EVENTS} events, and traces no more");
-            }
-            return;
+#[cold]
+fn record(local: &Local, mut file: &File, step: Step<'_>, peer: &Peer, call: u64) {
+    let (name, earlier) = (local.name(), EVENTS.fetch_add(1, Relaxed));
+    if earlier >= MOST_EVENTS {
+        if earlier == MOST_EVENTS {
+            tracing::warn!("{name} has traced {MOST_EVENTS} events, and traces no more");
         }
-        let (word, caller, function) = match step {
-            Step::Call(function) => ("call", self.id(), function),
-            Step::Serve(function) => ("serve", peer.id, function),
-            Step::Answer { failed } => (if failed { "answer-failed" } else { "answer" }, peer.id, ""),
-            Step::End { failed } => (if failed { "end-failed" } else { "end" }, self.id(), ""),
-        };
-        let function: String = function.chars().take(LONGEST_NAME).map(|c| if c == '\n' { ' ' } else { c }).collect();
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-        let (pid, caller, peer) = (process::id(), caller.incarnation, peer.name());
-        let line = format!("{word} {now} {pid} {name} {caller} {call} {peer} {function}\n");
-        if let Err(error) = file.write_all(line.as_bytes()) {
-            EVENTS.store(MOST_EVENTS + 1, Relaxed);
-            tracing::warn!("{name} traces no more: {error}");
-        }
+        return;
+    }
+    let (word, caller, function) = match step {
+        Step::Call(function) => ("call", local.id(), function),
+        Step::Serve(function) => ("serve", peer.id, function),
+        Step::Answer { failed } => (if failed { "answer-failed" } else { "answer" }, peer.id, ""),
+        Step::End { failed } => (if failed { "end-failed" } else { "end" }, local.id(), ""),
+    };
+    let function: String = function.chars().take(LONGEST_NAME).map(|c| if c == '\n' { ' ' } else { c }).collect();
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+    let (pid, caller, peer) = (process::id(), caller.incarnation, peer.name());
+    let line = format!("{word} {now} {pid} {name} {caller} {call} {peer} {function}\n");
+    if let Err(error) = file.write_all(line.as_bytes()) {
+        EVENTS.store(MOST_EVENTS + 1, Relaxed);
+        tracing::warn!("{name} traces no more: {error}");
     }
 }

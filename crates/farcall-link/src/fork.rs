@@ -23,7 +23,7 @@ pub fn generation() -> u32 {
 }
 
 /// Starts counting forks, and returns the present generation.
-pub fn watch() -> u32 {
+pub fn count_forks() -> u32 {
     static HANDLER: Once = Once::new();
     HANDLER.call_once(|| {
         // SAFETY: the handlers make only async-signal-safe calls.
@@ -38,7 +38,7 @@ pub struct NoFork(());
 impl NoFork {
     /// Waits for a fork that is under way.
     pub fn begin() -> Self {
-        watch();
+        count_forks();
         while GATE.fetch_update(Acquire, Relaxed, |count| (count != FORKING).then(|| count + 1)).is_err() {
             thread::yield_now();
         }
@@ -91,7 +91,7 @@ pub struct Private<T: AsFd>(ManuallyDrop<T>);
 impl<T: AsFd> Private<T> {
     /// Marks `owner`'s descriptor. A child that was forked since it was opened has kept it.
     pub fn new(owner: T) -> Self {
-        watch();
+        count_forks();
         let fd = owner.as_fd().as_raw_fd() as usize;
         if let Some(word) = PRIVATE.get(fd / 64) {
             WORDS_USED.fetch_max(fd / 64 + 1, Relaxed);

@@ -5,6 +5,7 @@
 
 pub mod channel;
 pub mod fork;
+pub mod host;
 mod outbox;
 mod part;
 mod poller;
@@ -12,7 +13,7 @@ mod pool;
 mod registry;
 pub mod transport;
 
-pub use outbox::{Outbox, Ticket};
+pub use outbox::{Outbox, Pumped, Ticket, Withdrawn};
 pub use part::Part;
 pub use poller::{Poller, Wakening};
 pub use pool::{Buffer, Pool};
@@ -25,7 +26,7 @@ pub fn random<const N: usize>() -> [u8; N] {
     bytes
 }
 
-/// This host's name.
-pub fn hostname() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+/// Whether `error` says that the system is short of descriptors or memory, rather than anything about a peer.
+pub fn is_shortage(error: &std::io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
 }

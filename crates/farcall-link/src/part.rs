@@ -6,6 +6,7 @@ use std::slice;
 use std::sync::Arc;
 
 use farcall_proto::layout::Runs;
+use farcall_proto::session::Bytes;
 
 use crate::{Buffer, Pool};
 
@@ -60,41 +61,11 @@ impl<'a> Part<'a> {
         self.runs.size()
     }
 
-    pub(crate) fn run_count(&self) -> u64 {
-        self.runs.count()
-    }
-
-    pub(crate) fn is_borrowed(&self) -> bool {
-        self.owner.is_none() && self.size() > 0
-    }
-
     /// # Safety
     ///
     /// The result must not be read after `'a` ends.
     pub(crate) unsafe fn unbound(self) -> Part<'static> {
         Part { start: self.start, runs: self.runs, owner: self.owner, lifetime: PhantomData }
-    }
-
-    /// Shows `each` the bytes from `from` on, a run at a time, until it breaks.
-    pub(crate) fn visit<'s>(&'s self, from: u64, mut each: impl FnMut(&'s [u8]) -> ControlFlow<()>) -> ControlFlow<()> {
-        if from >= self.size() {
-            return ControlFlow::Continue(());
-        }
-        let (length, count) = (self.runs.length, self.runs.count());
-        let (row, step) = self.runs.steps.first().copied().unwrap_or((1, 0));
-        let (mut run, mut skip) = (from / length, from % length);
-        while run < count {
-            let (first, in_row) = (self.runs.offset(run), row - run % row);
-            for offset in (0..in_row).map(|index| first + index * step) {
-                // SAFETY: this is the end of one run, which the constructor's contract makes readable.
-                each(unsafe {
-                    slice::from_raw_parts(self.start.add((offset + skip) as usize), (length - skip) as usize)
-                })?;
-                skip = 0;
-            }
-            run += in_row;
-        }
-        ControlFlow::Continue(())
     }
 
     /// Fills `target` with the bytes from `from` on, and returns how many there were.
@@ -120,5 +91,44 @@ impl<'a> Part<'a> {
         let mut buffer = pool.take(usize::try_from(self.size()).ok()?)?;
         self.read_at(0, &mut buffer);
         Some(buffer)
+    }
+}
+
+impl Bytes for Part<'_> {
+    fn size(&self) -> u64 {
+        self.runs.size()
+    }
+
+    fn run_count(&self) -> u64 {
+        self.runs.count()
+    }
+
+    fn is_borrowed(&self) -> bool {
+        self.owner.is_none() && self.size() > 0
+    }
+
+    fn visit<'s>(&'s self, from: u64, mut each: impl FnMut(&'s [u8]) -> ControlFlow<()>) -> ControlFlow<()> {
+        if from >= self.size() {
+            return ControlFlow::Continue(());
+        }
+        let (length, count) = (self.runs.length, self.runs.count());
+        let (row, step) = self.runs.steps.first().copied().unwrap_or((1, 0));
+        let (mut run, mut skip) = (from / length, from % length);
+        while run < count {
+            let (first, in_row) = (self.runs.offset(run), row - run % row);
+            for offset in (0..in_row).map(|index| first + index * step) {
+                // SAFETY: this is the end of one run, which the constructor's contract makes readable.
+                each(unsafe {
+                    slice::from_raw_parts(self.start.add((offset + skip) as usize), (length - skip) as usize)
+                })?;
+                skip = 0;
+            }
+            run += in_row;
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn read_at(&self, from: u64, target: &mut [u8]) -> usize {
+        Part::read_at(self, from, target)
     }
 }

@@ -1,4 +1,4 @@
-//! Waiting on many streams. Outside the shared-memory transport, this is the one file tied to Linux.
+//! Waiting on many streams. Only this, `host` and the shared-memory transport are tied to Linux.
 //!
 //! Streams are registered with an inner epoll, which any thread may ask without waiting. Idle threads
 //! sleep on an outer one, the bell, which holds the inner as a one-shot. So while the bell is armed an
@@ -33,7 +33,7 @@ pub struct Poller {
     streams: Private<OwnedFd>,
     bell: Private<OwnedFd>,
     summons: Private<OwnedFd>,
-    nudges: Private<OwnedFd>,
+    interruptions: Private<OwnedFd>,
 }
 
 pub(crate) fn timespec(duration: Duration) -> Timespec {
@@ -45,7 +45,7 @@ impl Poller {
     pub fn new() -> io::Result<Self> {
         let epoll = || epoll::create(CreateFlags::CLOEXEC).map(Private::new);
         let counter = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map(Private::new);
-        let poller = Self { streams: epoll()?, bell: epoll()?, summons: counter()?, nudges: counter()? };
+        let poller = Self { streams: epoll()?, bell: epoll()?, summons: counter()?, interruptions: counter()? };
         epoll::add(&poller.bell, &poller.streams, STREAMS, EventFlags::ONESHOT)?;
         epoll::add(&poller.bell, &poller.summons, SUMMONS, EventFlags::IN | EventFlags::ET)?;
         Ok(poller)
@@ -57,8 +57,8 @@ impl Poller {
     }
 
     /// Sets whether `token` is also reported while `fd` is writable. Does nothing once it is removed.
-    pub fn watch_writes(&self, fd: BorrowedFd<'_>, token: u64, watch: bool) {
-        let flags = if watch { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+    pub fn report_writable(&self, fd: BorrowedFd<'_>, token: u64, report: bool) {
+        let flags = if report { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
         let _ = epoll::modify(&self.streams, fd, EventData::new_u64(token), flags);
     }
 
@@ -96,16 +96,16 @@ impl Poller {
         let _ = rustix::io::write(&self.summons, &1u64.to_ne_bytes());
     }
 
-    /// Sleeps until a stream is ready or [`nudge`](Self::nudge) is called. For one thread at a time.
-    pub fn doze(&self, limit: Duration) {
-        let mut fds = [PollFd::new(&self.streams, PollFlags::IN), PollFd::new(&self.nudges, PollFlags::IN)];
+    /// Sleeps until a stream is ready or [`interrupt`](Self::interrupt) is called. For one thread at a time.
+    pub fn await_stream(&self, limit: Duration) {
+        let mut fds = [PollFd::new(&self.streams, PollFlags::IN), PollFd::new(&self.interruptions, PollFlags::IN)];
         if poll(&mut fds, Some(&timespec(limit))).is_ok() && !fds[1].revents().is_empty() {
-            let _ = rustix::io::read(&self.nudges, &mut [0; 8]);
+            let _ = rustix::io::read(&self.interruptions, &mut [0; 8]);
         }
     }
 
-    /// Ends the present or the next doze.
-    pub fn nudge(&self) {
-        let _ = rustix::io::write(&self.nudges, &1u64.to_ne_bytes());
+    /// Ends the present or the next [`await_stream`](Self::await_stream).
+    pub fn interrupt(&self) {
+        let _ = rustix::io::write(&self.interruptions, &1u64.to_ne_bytes());
     }
 }

@@ -10,6 +10,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::{fmt, slice};
 
+use farcall_proto::frame::Memory;
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -20,6 +21,8 @@ const SMALL: usize = 512;
 /// From this size memory is mapped, so that untouched pages cost nothing and trimming returns them.
 const MAPPED: usize = 64 << 10;
 const HUGE_PAGE: usize = 2 << 20;
+/// Decoding a head takes at most about so many times its size.
+const HEAD_GROWTH: usize = 32;
 
 /// Zeroed or previously filled memory, aligned for any element type.
 struct Chunk {
@@ -116,8 +119,32 @@ impl Pool {
             shelves.bytes -= size;
             Some(chunk)
         });
-        let chunk = reused.or_else(|| Chunk::new(size))?;
+        let chunk = reused.or_else(|| self.fresh_chunk(size))?;
         Some(Buffer { chunk: Some(chunk), length, pool: Some(self.clone()) })
+    }
+
+    /// If the system refuses, the memory that is kept for reuse goes back to it, and it is asked again.
+    fn fresh_chunk(&self, size: usize) -> Option<Chunk> {
+        Chunk::new(size).or_else(|| {
+            let kept = self.shelves().map(|mut shelves| {
+                shelves.bytes = 0;
+                std::mem::take(&mut shelves.by_size)
+            });
+            drop(kept);
+            Chunk::new(size)
+        })
+    }
+
+    /// Whether the system would give `size` more bytes now. It guards work whose own allocations cannot fail.
+    #[doc(hidden)]
+    pub fn has_headroom(&self, size: usize) -> bool {
+        size.checked_next_multiple_of(HUGE_PAGE).and_then(|size| self.fresh_chunk(size)).is_some()
+    }
+
+    /// Whether there is memory to decode a head of `length` bytes.
+    #[doc(hidden)]
+    pub fn can_decode(&self, length: usize) -> bool {
+        length < MAPPED || self.has_headroom(HEAD_GROWTH * length)
     }
 
     /// A buffer that holds a copy of `bytes`.
@@ -154,15 +181,33 @@ impl Pool {
     }
 }
 
+impl Memory for Pool {
+    type Buffer = Buffer;
+
+    fn for_head(&mut self, length: usize) -> Option<Buffer> {
+        self.take(length).filter(|_| self.can_decode(length))
+    }
+
+    fn for_part(&mut self, _envelope: &[u8], _index: usize, length: usize) -> Option<Buffer> {
+        self.take(length)
+    }
+}
+
 /// Bytes that go back to their pool when dropped. They are aligned for any element type.
 pub struct Buffer {
-    /// `None` only while dropping.
+    /// `None` in an empty buffer, and while dropping.
     chunk: Option<Chunk>,
     length: usize,
     pool: Option<Pool>,
 }
 
 impl Buffer {
+    /// A buffer of no bytes, which takes no memory.
+    #[doc(hidden)]
+    pub fn empty() -> Self {
+        Self { chunk: None, length: 0, pool: None }
+    }
+
     /// The first byte, for a foreign owner that will write through it. No slice of the buffer may be
     /// alive while it does.
     pub fn as_raw(&self) -> *mut u8 {

@@ -65,7 +65,7 @@ fn blocking(stream: &dyn Stream) -> Blocking<'_> {
 
 #[test]
 fn the_generation_changes_only_in_the_child() {
-    let (_alone, before) = (ALONE.lock(), fork::watch());
+    let (_alone, before) = (ALONE.lock(), fork::count_forks());
     assert!(Child::start(|| fork::generation() != before && Private::open(|| File::open("/")).is_ok()).passed());
     assert_eq!(fork::generation(), before);
 }

@@ -1,6 +1,6 @@
 //! Bounds the memory that one peer's requests take before they start.
 //!
-//! 1. Ordinary requests share [`limits::BUDGET`]. One is admitted while any of it is left.
+//! 1. Ordinary requests of one window share [`limits::BUDGET`]. One is admitted while any of it is left.
 //! 2. One oversized request is admitted beside them, so it never holds up the small ones.
 //! 3. The callee grants credit back as requests start, in batches too small to starve the caller.
 
@@ -11,6 +11,15 @@ use crate::{Violation, limits};
 /// What a queued request costs its callee beyond its bytes.
 const OVERHEAD: u64 = 512;
 const OVERSIZED: u64 = limits::BUDGET / 2;
+
+/// Names a window of a session. One that is full holds up only the requests that pay in it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct WindowId(pub u64);
+
+impl WindowId {
+    /// The window of plain calls.
+    pub const PEER: Self = Self(0);
+}
 
 /// An amount of credit: what requests cost, or what is granted back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,7 +44,7 @@ impl Credit {
     }
 }
 
-/// The credit in use towards one callee. Both ends keep one.
+/// The caller's account of one window: the credit in use.
 #[derive(Debug, Default)]
 pub struct Window(Credit);
 
@@ -50,6 +59,11 @@ impl Window {
         room
     }
 
+    /// Whether all its credit has come back.
+    pub fn is_unused(&self) -> bool {
+        self.0 == Credit::default()
+    }
+
     /// Takes back what the callee granted.
     pub fn refund(&mut self, grant: Credit) {
         self.0.bytes = self.0.bytes.saturating_sub(grant.bytes);
@@ -57,7 +71,7 @@ impl Window {
     }
 }
 
-/// The callee's account of one caller.
+/// The callee's account of one window.
 #[derive(Debug, Default)]
 pub struct Ledger {
     waiting: Credit,
@@ -74,6 +88,16 @@ impl Ledger {
         self.waiting.bytes += cost.bytes;
         // Requests may finish arriving in any order, so the one that overshot need not be the last.
         Violation::check("a backlog in bytes", self.waiting.bytes, limits::BUDGET + OVERSIZED + OVERHEAD)
+    }
+
+    /// Whether every request that arrived has started.
+    pub fn is_drained(&self) -> bool {
+        self.waiting == Credit::default()
+    }
+
+    /// The credit that has not been granted back.
+    pub fn into_owed(self) -> Credit {
+        Credit { bytes: self.owed, oversized: false }
     }
 
     /// Notes that a request started or was dropped. Returns a grant when one is due.

@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::backward::{Edge, MessageId, PassId};
 use crate::contexts::{self, ContextId};
-use crate::credit::Credit;
+use crate::credit::{Credit, WindowId};
 use crate::refs::{self, RefKey};
 use crate::roster::Snapshot;
 use crate::tensor::{Descriptor, Device};
-use crate::{WorkerId, shutdown};
+use crate::{WorkerId, gather, shutdown};
 
 /// The name of the service that posts a value to a gather or a barrier.
 pub const GATHER: &str = "farcall.gather";
@@ -33,6 +33,8 @@ pub enum Envelope {
         call: u64,
         /// Stands for the calling thread. Requests of one lane start in order.
         lane: u32,
+        /// How many milliseconds the caller waits for the reply, or zero if there is no limit.
+        timeout: u64,
         /// What to do.
         op: Op,
         /// The function's name. It selects the handler if the format is `Packed`, and is a label otherwise.
@@ -182,11 +184,9 @@ impl Fault {
 /// Messages between agents. They never wait for credit, and need no handler thread.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Control {
-    /// Shows a peer on another host that this worker is alive.
-    Heartbeat,
     /// Returns credit.
-    Grant(Credit),
-    /// Drops the call with this number if it has not started.
+    Grant(WindowId, Credit),
+    /// Drops the call with this number if it has not started. It follows the request.
     Cancel(u64),
     /// About references.
     Refs(refs::Note),
@@ -207,4 +207,6 @@ pub enum Control {
         /// Whether the whole group has finished.
         finished: bool,
     },
+    /// About a barrier or an all-gather.
+    Gather(gather::Note),
 }

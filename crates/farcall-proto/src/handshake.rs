@@ -6,22 +6,26 @@
 //! dialer                          acceptor
 //!   Hello          ------------>            who calls, for whom, a nonce
 //!                  <------------  Challenge a nonce, or "not here"
-//!   Proof          ------------>
-//!                  <------------  Verdict   welcome or a refusal, and a proof of its own
+//!   Response       ------------>            where it has read to, and a proof
+//!                  <------------  Verdict   the same, or a refusal, and a proof of its own
 //! ```
 //!
-//! A proof is an HMAC-SHA256 of the prover's role, the hello (both names and the dialer's nonce) and
-//! the acceptor's nonce. Its key is derived from the acceptor's token and the secret, if there is one.
+//! A proof is an HMAC-SHA256 of the prover's role, the hello (both names and the dialer's nonce),
+//! the acceptor's nonce and the step that it comes with. Its key is derived from the acceptor's token and
+//! the secret, if there is one. Every link of a session begins so, not only the first.
+//!
+//! The preamble of a step is the same in every version, so that any two can tell each other theirs.
 
 use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
 use crate::card::Card;
+use crate::session::Bookmark;
 use crate::{Violation, WorkerId, decode, encode, limits};
 
 /// The version of the wire protocol.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 /// Bytes that precede each step.
 pub const PREAMBLE: usize = 14;
 const MAGIC: &[u8; 8] = b"farcall\0";
@@ -67,12 +71,14 @@ pub struct Hello {
 /// Why a link is opened.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
-    /// To exchange messages as a peer.
+    /// To begin or resume a session.
     Link(Box<Card>, Standing),
     /// To learn whether the worker is alive.
     Probe,
     /// To be sent the worker's status as one more step.
     Status,
+    /// To be told, as one more step, which of these workers have gone, and whether each left in good order.
+    RollCall(Vec<WorkerId>),
 }
 
 /// A worker's relation to a fixed-size group. Members of a dynamic group are always `Joining`.
@@ -86,6 +92,15 @@ pub enum Standing {
 
 /// The acceptor's nonce, or `None` if it is not the target.
 pub type Challenge = Option<Nonce>;
+
+/// The dialer's second step.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Response {
+    /// Its offer, if its purpose is a link.
+    pub bookmark: Option<Bookmark>,
+    /// Covers `bookmark` too.
+    pub proof: Proof,
+}
 
 /// Why a link is refused.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -104,14 +119,21 @@ pub enum Refusal {
     OtherGroup,
     /// The dialer's card is not valid, for this reason.
     Invalid(String),
+    /// Another link serves the session, or is about to.
+    Crossed,
+    /// The acceptor is short of this, for now.
+    Short(String),
 }
+
+/// A welcome, with the answer to an offer if there was one, or a refusal.
+pub type Outcome = Result<Option<Bookmark>, Refusal>;
 
 /// The acceptor's last step.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
-    /// `None` is a welcome.
-    pub refusal: Option<Refusal>,
-    /// Covers `refusal` too. Zeros if the dialer was unproven, which must learn nothing.
+    /// What it has decided.
+    pub outcome: Outcome,
+    /// Covers `outcome` too. Zeros if the dialer was unproven, which must learn nothing.
     pub proof: Proof,
 }
 
@@ -170,46 +192,56 @@ impl Secret {
     }
 }
 
+/// The card in what another version has [sealed](Secret::seal), if it has this version's form. It serves only to
+/// ask whether that worker is still there.
+pub fn foreign_card(sealed: &[u8]) -> Option<Card> {
+    let (_seal, bytes): (Proof, &[u8]) = decode(sealed.get(PREAMBLE..)?, "card").ok()?;
+    decode(bytes, "card").ok()
+}
+
 /// What both ends know once the challenge has been sent.
-pub struct Transcript(Secret, Vec<u8>);
+pub struct Transcript {
+    key: Secret,
+    steps: Vec<u8>,
+}
 
 impl Transcript {
     /// `token` is the acceptor's.
     pub fn new(secret: &Secret, token: &[u8; 16], hello: &Hello, challenge: &Nonce) -> Self {
         let key = secret.mac(&[b"link", token]).finalize().into_bytes();
-        Self(Secret(key.to_vec()), encode(&(hello, challenge)))
+        Self { key: Secret(key.to_vec()), steps: encode(&(hello, challenge)) }
     }
 
-    fn dialer(&self) -> Hmac<Sha256> {
-        self.0.mac(&[b"dialer", &self.1])
+    fn dialer(&self, bookmark: &Option<Bookmark>) -> Hmac<Sha256> {
+        self.key.mac(&[b"dialer", &self.steps, &encode(bookmark)])
     }
 
-    fn acceptor(&self, refusal: &Option<Refusal>) -> Hmac<Sha256> {
-        self.0.mac(&[b"acceptor", &self.1, &encode(refusal)])
+    fn acceptor(&self, outcome: &Outcome) -> Hmac<Sha256> {
+        self.key.mac(&[b"acceptor", &self.steps, &encode(outcome)])
     }
 
-    /// The dialer's proof.
-    pub fn prove(&self) -> Proof {
-        self.dialer().finalize().into_bytes().into()
+    /// The dialer's response.
+    pub fn respond(&self, bookmark: Option<Bookmark>) -> Response {
+        Response { bookmark, proof: self.dialer(&bookmark).finalize().into_bytes().into() }
     }
 
-    /// Whether `proof` is the dialer's, compared in constant time.
-    pub fn is_proven(&self, proof: &Proof) -> bool {
-        self.dialer().verify_slice(proof).is_ok()
+    /// Whether `response` is the dialer's, compared in constant time.
+    pub fn is_proven(&self, response: &Response) -> bool {
+        self.dialer(&response.bookmark).verify_slice(&response.proof).is_ok()
     }
 
     /// The acceptor's answer.
-    pub fn verdict(&self, refusal: Option<Refusal>) -> Verdict {
-        let proof = match refusal {
-            Some(Refusal::Unproven) => [0; 32],
-            _ => self.acceptor(&refusal).finalize().into_bytes().into(),
+    pub fn verdict(&self, outcome: Outcome) -> Verdict {
+        let proof = match outcome {
+            Err(Refusal::Unproven) => [0; 32],
+            _ => self.acceptor(&outcome).finalize().into_bytes().into(),
         };
-        Verdict { refusal, proof }
+        Verdict { outcome, proof }
     }
 
     /// What a verdict means to the dialer. One that is not proven counts as [`Refusal::Unproven`].
-    pub fn judge(&self, verdict: Verdict) -> Result<(), Refusal> {
-        self.acceptor(&verdict.refusal).verify_slice(&verdict.proof).map_err(|_| Refusal::Unproven)?;
-        verdict.refusal.map_or(Ok(()), Err)
+    pub fn judge(&self, verdict: Verdict) -> Outcome {
+        self.acceptor(&verdict.outcome).verify_slice(&verdict.proof).map_err(|_| Refusal::Unproven)?;
+        verdict.outcome
     }
 }

@@ -13,12 +13,14 @@ pub mod credit;
 pub mod devices;
 pub mod envelope;
 pub mod frame;
+pub mod gather;
 pub mod handshake;
 pub mod layout;
 pub mod limits;
 pub mod negotiate;
 pub mod refs;
 pub mod roster;
+pub mod session;
 pub mod shutdown;
 pub mod tensor;
 
@@ -36,7 +38,7 @@ pub struct WorkerId {
     pub incarnation: u64,
 }
 
-/// Something that a peer sent and no correct peer would. It ends that link.
+/// Something that a peer sent and no correct peer would. It ends that session.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Violation {
     /// The bytes do not follow the format.
@@ -55,9 +57,6 @@ pub enum Violation {
     /// The peer speaks another version of the wire protocol.
     #[error("the peer speaks wire protocol {0} and this worker speaks {v}; install the same farcall on every worker", v = handshake::VERSION)]
     Version(u16),
-    /// The system refused the memory for a message that is within the limits.
-    #[error("no memory for {0} bytes")]
-    Memory(u64),
 }
 
 impl Violation {

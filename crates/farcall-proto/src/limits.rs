@@ -1,8 +1,12 @@
-//! The limits that both ends of a link must agree on. Changing one changes the wire version.
+//! The limits that both ends of a session must agree on. Changing one changes the wire version.
 
 /// Bytes in one frame. Also the longest that one message can keep another off the link.
 pub const FRAME: usize = 256 << 10;
-/// Messages that may be partly sent on one link.
+/// Bytes in a message that is copied as it is sent, which up to here costs less than reading it in place.
+pub const SMALL: u64 = 16 << 10;
+/// Bytes of messages that may be written and not acknowledged. It fills 20 Gbit/s over a round trip of 100 ms.
+pub const UNACKNOWLEDGED: u64 = 256 << 20;
+/// Messages that may be partly sent in one session.
 pub const OPEN_MESSAGES: usize = 64;
 /// Bytes in one message, tensors included.
 pub const MESSAGE: u64 = 1 << 40;
@@ -16,7 +20,7 @@ pub const PARTS: u64 = TENSORS + 1;
 pub const DIMENSIONS: u64 = 64;
 /// Bytes in one step of the handshake.
 pub const HANDSHAKE: u64 = 64 << 10;
-/// Bytes of one peer's requests that have not started.
+/// Bytes of requests in one window that have not started.
 pub const BUDGET: u64 = 32 << 20;
 /// Bytes in a worker's name.
 pub const NAME: usize = 127;

@@ -88,7 +88,7 @@ impl Roster {
         }
     }
 
-    /// Admits nobody from now on.
+    /// Admits no newcomer from now on.
     pub fn close(&mut self) {
         self.closed = true;
     }
@@ -100,7 +100,7 @@ impl Roster {
             return Err(Refusal::Size(self.me.size));
         }
         match (self.standing, standing) {
-            _ if self.closed => Err(Refusal::OtherGroup),
+            _ if self.closed && !self.live.contains(&card.id) => Err(Refusal::OtherGroup),
             (Member(ours), Member(theirs)) if ours != theirs => Err(Refusal::OtherGroup),
             (Member(group), Joining(Some(avoid))) | (Joining(Some(avoid)), Member(group)) if group == avoid => {
                 Err(Refusal::OtherGroup)

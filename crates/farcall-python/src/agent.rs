@@ -8,6 +8,7 @@ use farcall_agent::{Agent, Call, Change, Direction, Error, Event, Invocation, Re
 use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
 use farcall_proto::envelope::{Format, GATHER, Op};
+use farcall_proto::gather::Ticket;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
@@ -214,22 +215,20 @@ impl PyAgent {
 
     fn deposit(
         &self,
-        key: &str,
+        ticket: Ticket,
         to: WorkerId,
         value: &Bound<'_, PyAny>,
         timeout: Option<Duration>,
     ) -> PyResult<Arc<Call>> {
         let py = value.py();
-        // A barrier needs no pickle, so Rust workers can take part.
-        let format = if value.is_none() { Format::Packed } else { Format::Pickle };
         let encoder = Encoder {
             agent: &self.0,
-            format,
+            format: Format::Pickle,
             direction: Direction::Request,
             scope: autograd::scope(py, &self.0)?,
             subject: None,
         };
-        let encoded = encoder.encode(&(key, value).into_bound_py_any(py)?)?;
+        let encoded = encoder.encode(&(ticket.key, ticket.number, value).into_bound_py_any(py)?)?;
         let invocation =
             Invocation { to, op: Op::Service, function: GATHER.into(), message: encoded.outgoing(py)?, timeout };
         py.detach(|| self.0.start(invocation)).or_raise(py)
@@ -293,7 +292,7 @@ impl PyAgent {
     /// The live members. With `verify`, links are opened to find those that have died unseen.
     fn members(&self, py: Python<'_>, verify: bool) -> PyResult<Vec<(String, u32)>> {
         if verify {
-            py.detach(|| self.0.watch_all(ROLL_CALL)).or_raise(py)?;
+            py.detach(|| self.0.link_to_all(ROLL_CALL)).or_raise(py)?;
         }
         Ok(self.0.members().iter().map(|card| worker_of(card)).collect())
     }
@@ -322,14 +321,18 @@ impl PyAgent {
         timeout: Seconds,
     ) -> PyResult<Vec<(String, Py<PyAny>)>> {
         let deadline = deadline(timeout.or_none());
-        let deposit = |key: &str, to| {
-            attach(|py| self.deposit(key, to, value.bind(py), timeout.or_default(&self.0)).map_err(interrupt_with))
+        let mut deposit = |ticket, to| {
+            attach(|py| self.deposit(ticket, to, value.bind(py), timeout.or_default(&self.0)).map_err(interrupt_with))
         };
-        let values = py.detach(|| self.0.gather(names.as_deref(), deadline, deposit)).or_raise(py)?;
-        Ok(values
-            .iter()
-            .filter_map(|(card, value)| Some((card.name.clone(), kept(value).as_ref().ok()?.clone_ref(py))))
-            .collect())
+        // `None` need not travel, so a barrier costs no calls, and Rust workers can take part.
+        let gives = !value.is_none(py);
+        let gathered = py.detach(|| self.0.gather(names.as_deref(), deadline, gives.then_some(&mut deposit)));
+        let mut values = Vec::new();
+        for (card, value) in gathered.or_raise(py)? {
+            let value = value.as_ref().and_then(|value| kept(value).as_ref().ok());
+            values.push((card.name.clone(), value.map_or_else(|| py.None(), |value| value.clone_ref(py))));
+        }
+        Ok(values)
     }
 
     /// Lets requests run.

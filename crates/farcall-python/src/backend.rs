@@ -159,5 +159,5 @@ pub fn check_name(name: &str) -> PyResult<()> {
 /// Equal for workers that farcall takes to be on one host.
 #[pyfunction]
 pub fn host_id() -> String {
-    farcall_link::transport::shm::host_id()
+    farcall_link::host::id()
 }

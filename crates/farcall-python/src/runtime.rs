@@ -6,6 +6,7 @@ use compact_str::CompactString;
 use farcall_agent::{Direction, Graph, Incoming, Outgoing, Pass, Ref, Request, Responder, Runtime, Value};
 use farcall_proto::WorkerId;
 use farcall_proto::envelope::{Fault, FaultKind, Format, GATHER, Op};
+use farcall_proto::gather::Ticket;
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyLookupError, PyRuntimeError};
 use pyo3::prelude::*;
@@ -139,8 +140,8 @@ impl Answer {
 
     fn post(&self, py: Python<'_>, message: Incoming) -> PyResult<()> {
         let (agent, from) = (self.responder.agent(), message.from);
-        let pair = decode(py, agent, message)?;
-        agent.post(&pair.get_item(0)?.extract::<String>()?, from, keep(Ok(pair.get_item(1)?.unbind()))).or_raise(py)
+        let (key, number, value) = decode(py, agent, message)?.extract()?;
+        agent.post(from, Ticket { key, number }, keep(Ok(value))).or_raise(py)
     }
 
     /// A request about a `subject` names one of its methods, or gives a function that takes it first.

@@ -3,14 +3,12 @@
 use std::any::Any;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 
 use farcall_agent::{Incoming, Outgoing, Request, Responder, Runtime, Value};
 use farcall_proto::WorkerId;
-use farcall_proto::envelope::{Fault, FaultKind, Format, GATHER, Op};
+use farcall_proto::envelope::{Fault, FaultKind, Format, Op};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
-use serde::de::IgnoredAny;
 
 use crate::arguments::List;
 use crate::codec::{Codec, MessagePack};
@@ -104,13 +102,6 @@ impl<C: Codec> Handlers<C> {
                 Err((FaultKind::Arguments, why.to_owned()))
             }
             Op::Call | Op::Create => self.functions.get(name).ok_or_else(|| self.unknown())?(open(message)?, responder),
-            Op::Service if name == GATHER => {
-                let (key, IgnoredAny): (String, _) =
-                    open(message)?.decode::<MessagePack, _>().map_err(bad_arguments)?;
-                let posted = responder.agent().post(&key, responder.origin().0, Arc::new(()));
-                posted.map_err(|error| (FaultKind::Agent, format!("failed: {error}")))?;
-                Encoded::new::<MessagePack>(&()).map(Answer::Reply).map_err(bad_result)
-            }
             _ => Err((FaultKind::UnknownFunction, "cannot run: a Rust worker offers only its named functions".into())),
         }
     }

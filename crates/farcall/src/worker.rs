@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farcall_agent::{Agent, Invocation, Outgoing, deadline};
-use farcall_proto::envelope::{Format, GATHER, Op};
+use farcall_proto::envelope::{Format, Op};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -147,18 +147,12 @@ impl<C: Codec> Worker<C> {
     /// ```
     pub fn watch(&self, observer: impl Fn(Event) + Send + Sync + 'static) -> Result<(), Error> {
         self.agent.observe(move |event| observer(Event::new(event)));
-        self.agent.watch_all(LINKING).map_err(convert)
+        self.agent.link_to_all(LINKING).map_err(convert)
     }
 
     /// Blocks until every live member has entered a barrier too.
     pub fn barrier(&self) -> Result<(), Error> {
-        let deposit = |key: &str, to| {
-            let arguments = Encoded::new::<MessagePack>(&(key, ()))
-                .map_err(|error| farcall_agent::Error::Message(error.to_string()))?;
-            let (message, timeout) = (arguments.outgoing(), self.timeout);
-            self.agent.start(Invocation { to, op: Op::Service, function: GATHER.into(), message, timeout })
-        };
-        self.agent.gather(None, deadline(self.timeout), deposit).map(drop).map_err(convert)
+        self.agent.gather(None, deadline(self.timeout), None).map(drop).map_err(convert)
     }
 
     /// Leaves the group gracefully, however long that takes, and serves calls meanwhile.

@@ -1,21 +1,17 @@
 //! One backward pass. Its leader finds who takes part, and then each runs its share once.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 
 use farcall_proto::backward::{Discovery, Edge, MessageId, PassId, Routes};
-use farcall_proto::envelope::{Control, Fault, FaultKind, Op};
-use farcall_proto::{WorkerId, decode, encode};
+use farcall_proto::envelope::{Envelope, Fault, FaultKind, Op};
+use farcall_proto::{WorkerId, decode};
 use parking_lot::Mutex;
 
-use crate::agent::deadline;
+use super::Passes;
+use crate::local::{KeptAgent, deadline};
 use crate::net::Urgency;
-use crate::{Agent, Call, Context, Direction, Error, Incoming, Invocation, Notify, Outgoing, Request};
-
-/// How long a failed pass waits for the other workers to stop, so that the next finds them free.
-const WIND_DOWN: Duration = Duration::from_millis(500);
+use crate::{Agent, Call, Context, Direction, Error, Incoming, Invocation, Notify, Outgoing};
 
 /// One worker's autograd graph, as a pass sees it.
 pub trait Graph: Send + Sync {
@@ -30,23 +26,27 @@ pub trait Graph: Send + Sync {
 
 /// The routing of one pass on one worker.
 pub struct Pass {
-    agent: Arc<Agent>,
-    id: PassId,
+    passes: Arc<Passes>,
+    agent: KeptAgent,
+    pub(super) id: PassId,
     context: Arc<Context>,
     routes: Mutex<Routes>,
     inbox: Mutex<BTreeMap<MessageId, Incoming>>,
     /// The first failure, which is the cause of any others.
     failure: OnceLock<Fault>,
-    changed: Notify,
+    pub(super) changed: Notify,
 }
 
-/// The graph refers to its pass, so the two are kept side by side.
-pub(super) type Share = (Arc<Pass>, Option<Arc<dyn Graph>>);
-
 impl Pass {
+    pub(super) fn new(passes: &Arc<Passes>, id: PassId, context: &Arc<Context>) -> Arc<Self> {
+        let (routes, inbox, failure, changed) = Default::default();
+        let (agent, context) = (passes.local.keep_agent(), context.clone());
+        Arc::new(Self { passes: passes.clone(), agent, id, context, routes, inbox, failure, changed })
+    }
+
     /// The agent that the pass runs on.
     pub fn agent(&self) -> &Arc<Agent> {
-        &self.agent
+        self.agent.get()
     }
 
     /// The context that it runs in.
@@ -61,15 +61,24 @@ impl Pass {
 
     /// Sends a received message's gradients to its sender. `direction` is the opposite of that message's.
     pub fn send(&self, message: MessageId, direction: Direction, gradients: Outgoing<'_>) -> Result<(), Error> {
-        self.agent.send_gradients(self.id, message, direction, gradients)
+        let Passes { local, network, messenger, .. } = &*self.passes;
+        local.check_running()?;
+        let peer = network.peer(message.sender);
+        peer.check_live()?;
+        let packed = messenger.pack(&peer, direction, gradients)?;
+        let envelope = |contents| Envelope::Gradients(self.id, message, contents);
+        let ticket = messenger.transmit(&peer, packed, 0, Urgency::Now, envelope)?;
+        messenger.capture(ticket)
     }
 
     /// Waits for the gradients of a message that this worker sent.
     pub fn receive(&self, message: MessageId) -> Result<Incoming, Error> {
-        let debtor = self.routes.lock().debtor(message).map(|debtor| self.agent.peer(debtor));
-        self.agent.wait(&self.changed, deadline(self.agent.timeout()), "gradients from another worker", || {
+        let Passes { local, scheduler, network, .. } = &*self.passes;
+        let debtor = self.routes.lock().debtor(message);
+        let debtor = debtor.map(|debtor| network.peer(debtor));
+        scheduler.wait(&self.changed, deadline(local.timeout()), "gradients from another worker", || {
             let lost = debtor.as_ref().and_then(|debtor| debtor.check_live().err());
-            let failure = self.failure.get().map(|fault| Err(self.agent.error_of(fault.clone())));
+            let failure = self.failure.get().map(|fault| Err(network.error_of(fault.clone())));
             failure.or_else(|| self.inbox.lock().remove(&message).map(Ok)).or(lost.map(Err))
         })?
     }
@@ -85,14 +94,30 @@ impl Pass {
         self.changed.notify();
     }
 
-    fn walk(&self, graph: &dyn Graph, marks: Vec<(Edge, WorkerId)>) -> Result<Vec<Edge>, Fault> {
-        marks.iter().for_each(|(edge, receiver)| self.routes.lock().expect(edge.message, *receiver));
+    /// Takes in the gradients of `message`, or why they did not fit, if `from` owes them.
+    pub(super) fn take_gradients(&self, from: WorkerId, message: MessageId, gradients: Result<Incoming, Error>) {
+        if self.routes.lock().debtor(message) != Some(from) {
+            return;
+        }
+        match gradients {
+            Ok(gradients) => {
+                let _repeated = self.inbox.lock().insert(message, gradients);
+                self.changed.notify();
+            }
+            Err(error) => self.fail(error.into()),
+        }
+    }
+
+    pub(super) fn walk(&self, graph: &dyn Graph, marks: Vec<(Edge, WorkerId)>) -> Result<Vec<Edge>, Fault> {
+        for (edge, receiver) in &marks {
+            self.routes.lock().expect(edge.message, *receiver);
+        }
         let mut reached = graph.walk(&marks.into_iter().map(|(edge, _)| edge).collect::<Vec<_>>())?;
         self.routes.lock().reach(&mut reached);
         Ok(reached)
     }
 
-    fn run(&self, graph: &dyn Graph, retain_graph: bool) -> Result<(), Fault> {
+    pub(super) fn run(&self, graph: &dyn Graph, retain_graph: bool) -> Result<(), Fault> {
         let gates = self.routes.lock().gates();
         graph.run(&gates, retain_graph)
     }
@@ -100,17 +125,18 @@ impl Pass {
     fn ask(&self, to: WorkerId, op: Op, body: &[u8]) -> Result<Arc<Call>, Error> {
         let message =
             Outgoing { body: body.into(), context: Some((self.context.clone(), true)), ..Outgoing::default() };
-        self.agent.start(Invocation { to, op, function: "backward".into(), message, timeout: self.agent.timeout() })
+        let timeout = self.passes.local.timeout();
+        self.passes.caller.start(Invocation { to, op, function: "backward".into(), message, timeout })
     }
 
     fn answer(&self, call: &Call) -> Result<Incoming, Fault> {
-        self.agent.await_call(call, None)?;
+        self.passes.caller.await_call(call, None)?;
         let reply = call.take().expect("each answer is taken once")?;
         reply.fault.map_or(Ok(reply.message), Err)
     }
 
-    fn discover(&self, graph: &dyn Graph, discovery: &mut Discovery) -> Result<(), Fault> {
-        let me = self.agent.id();
+    pub(super) fn discover(&self, graph: &dyn Graph, discovery: &mut Discovery) -> Result<(), Fault> {
+        let me = self.passes.local.id();
         discovery.found(me, self.walk(graph, Vec::new())?);
         loop {
             let mut round = discovery.round();
@@ -131,7 +157,7 @@ impl Pass {
     }
 
     /// Has every worker run its share. `calls` are left for the caller to wind down.
-    fn run_all(
+    pub(super) fn run_all(
         self: &Arc<Self>,
         graph: &dyn Graph,
         others: &[WorkerId],
@@ -153,114 +179,6 @@ impl Pass {
         }
         self.run(graph, retain_graph)?;
         let over = || (*running.lock() == 0 || self.failure.get().is_some()).then_some(());
-        Ok(self.agent.wait(&self.changed, None, "the backward pass", over)?)
-    }
-}
-
-impl Agent {
-    /// Leads a backward pass over the graph that `graph` makes, and waits for every worker's share.
-    pub fn backward(
-        &self,
-        context: &Arc<Context>,
-        retain_graph: bool,
-        graph: impl FnOnce(&Arc<Pass>) -> Result<Arc<dyn Graph>, Fault>,
-    ) -> Result<(), Error> {
-        self.check_running()?;
-        let pass =
-            self.new_pass(PassId { leader: self.id(), serial: self.autograd.serials.fetch_add(1, Relaxed) }, context);
-        let graph = graph(&pass).map_err(Error::Fault)?;
-        self.autograd.passes.lock().insert(pass.id, (pass.clone(), None));
-        let (mut discovery, mut calls) = (Discovery::default(), Vec::new());
-        let discovered = pass.discover(&*graph, &mut discovery);
-        let others: Vec<WorkerId> = discovery.workers().iter().copied().filter(|worker| *worker != self.id()).collect();
-        if let Err(fault) = discovered.and_then(|()| pass.run_all(&*graph, &others, retain_graph, &mut calls)) {
-            pass.fail(fault);
-        }
-        let _share = self.autograd.passes.lock().remove(&pass.id);
-        let Some(fault) = pass.failure.get() else { return Ok(()) };
-        if !self.is_stopped() {
-            others.iter().for_each(|&worker| {
-                self.tell_worker(worker, Control::Abort(pass.id, fault.message.clone()), Urgency::Now)
-            });
-            let end = Instant::now() + WIND_DOWN;
-            let _ = calls.iter().try_for_each(|call| self.await_call(call, Some(end)));
-        }
-        Err(self.error_of(fault.clone()))
-    }
-
-    /// How many passes this worker has a share in.
-    pub fn pass_count(&self) -> usize {
-        self.autograd.passes.lock().len()
-    }
-
-    fn new_pass(&self, id: PassId, context: &Arc<Context>) -> Arc<Pass> {
-        let (routes, inbox, failure, changed) = Default::default();
-        Arc::new(Pass { agent: self.handle(), id, context: context.clone(), routes, inbox, failure, changed })
-    }
-
-    /// Makes this worker's share when discovery first reaches it. This happens on arrival, so that an
-    /// abort which follows the request finds the share.
-    pub(crate) fn join_pass(&self, id: PassId, message: &Incoming) {
-        if let Some((context, _)) = message.context.as_ref().filter(|_| id.leader == message.from) {
-            self.autograd.passes.lock().entry(id).or_insert_with(|| (self.new_pass(id, context), None));
-        }
-    }
-
-    pub(crate) fn serve_pass(&self, request: Request) {
-        let (op, _, message, mut responder) = request.open();
-        responder.started();
-        let outcome = match op {
-            Op::Discover(id, marks) => self.share(id).and_then(|(pass, graph)| Ok(encode(&pass.walk(&*graph, marks)?))),
-            Op::Backward(id) => {
-                let outcome = self.share(id).and_then(|(pass, graph)| pass.run(&*graph, *message.body == [1]));
-                let _share = self.autograd.passes.lock().remove(&id);
-                outcome.map(|()| Vec::new())
-            }
-            _ => unreachable!("only the ops of a pass come here"),
-        };
-        match outcome {
-            Ok(body) => responder.reply(Outgoing { body: body.as_slice().into(), ..Outgoing::default() }),
-            Err(fault) => responder.fail(fault, Outgoing::default()),
-        }
-    }
-
-    fn share(&self, id: PassId) -> Result<(Arc<Pass>, Arc<dyn Graph>), Fault> {
-        let ended = || {
-            Fault::new(FaultKind::Agent, format!("the backward pass or its context has ended on {}", self.card.name))
-        };
-        let (pass, graph) = self.autograd.passes.lock().get(&id).cloned().ok_or_else(ended)?;
-        let graph = graph.map_or_else(|| self.runtime.graph(&pass), Ok)?;
-        self.autograd.passes.lock().get_mut(&id).ok_or_else(ended)?.1 = Some(graph.clone());
-        Ok((pass, graph))
-    }
-
-    pub(crate) fn take_gradients(&self, id: PassId, message: MessageId, gradients: Incoming) {
-        let pass = self.autograd.passes.lock().get(&id).map(|share| share.0.clone());
-        if let Some(pass) = pass.filter(|pass| pass.routes.lock().debtor(message) == Some(gradients.from)) {
-            let _repeated = pass.inbox.lock().insert(message, gradients);
-            pass.changed.notify();
-        }
-    }
-
-    pub(crate) fn abort_pass(&self, id: PassId, fault: Fault) {
-        let share = self.autograd.passes.lock().remove(&id);
-        if let Some(share) = share {
-            share.0.fail(fault);
-            self.discard(Arc::new(share));
-        }
-    }
-
-    /// Ends the passes whose leader is `lost`, and has the others look at whom they wait for.
-    pub(super) fn review_passes(&self, lost: impl Fn(WorkerId) -> bool) {
-        let passes: Vec<Arc<Pass>> = self.autograd.passes.lock().values().map(|share| share.0.clone()).collect();
-        for pass in passes {
-            if lost(pass.id.leader) {
-                self.abort_pass(
-                    pass.id,
-                    Fault::new(FaultKind::Agent, "the worker that began the backward pass is gone"),
-                );
-            }
-            pass.changed.notify();
-        }
+        Ok(self.passes.scheduler.wait(&self.changed, None, "the backward pass", over)?)
     }
 }

@@ -1,132 +1,158 @@
-//! All-gather among the live members, on which barriers are built.
-//!
-//! Each member deposits its value with every other, and takes the next value from each. There is no
-//! leader to lose, and no counter that a newcomer would have to learn. The price is a message for each pair.
+//! Barriers and all-gathers: drives their machine, and carries out what it asks for.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
+use farcall_proto::envelope::Control;
+use farcall_proto::gather::{Gathers, Note, Outcome, Progress, Ticket};
+use farcall_proto::{Violation, WorkerId};
+use parking_lot::Mutex;
 
-use super::Target;
-use crate::{Agent, Call, Error, Value};
+use crate::local::Local;
+use crate::net::{Network, Urgency};
+use crate::scheduler::Scheduler;
+use crate::{Call, Error, Notify, Reply, Value};
 
-/// Gathers that one member may be ahead of this worker.
-const MOST_AHEAD: usize = 4096;
+/// Starts the call that posts this worker's value, with the ticket, to one member.
+pub type Deposit<'a> = &'a mut dyn FnMut(Ticket, WorkerId) -> Result<Arc<Call>, Error>;
 
-/// Each other member's value.
-type Gathered = Vec<(Arc<Card>, Value)>;
+/// Each other member that took part, with its value if it had one.
+pub type Gathered = Vec<(Arc<Card>, Option<Value>)>;
 
-/// By the gather's key and the member.
-pub(super) type Mail = BTreeMap<(String, WorkerId), Mailbox>;
-
-#[derive(Default)]
-pub(super) struct Mailbox {
-    values: VecDeque<Value>,
-    /// Values still to come for gathers that this worker gave up.
-    stale: usize,
+pub(crate) struct Gathering {
+    local: Arc<Local>,
+    scheduler: Arc<Scheduler>,
+    network: Arc<Network>,
+    machine: Mutex<Gathers<Value>>,
+    changed: Notify,
 }
 
-impl Agent {
-    /// Takes in another member's value. The runtime calls this from the function that `deposit` names.
-    pub fn post(&self, key: &str, from: WorkerId, value: Value) -> Result<(), Error> {
-        let mut mail = self.group.mail.lock();
-        let mailbox = mail.entry((key.to_owned(), from)).or_default();
-        if mailbox.values.len() >= MOST_AHEAD {
-            return Err(Error::Message(format!("{} is more than {MOST_AHEAD} gathers behind", self.card.name)));
-        } else if mailbox.stale > 0 {
-            mailbox.stale -= 1;
-        } else {
-            mailbox.values.push_back(value.clone());
-        }
-        drop(mail);
-        self.changed.notify();
-        Ok(())
-    }
-
-    /// Waits for a value from each other live member of `names`, or of the group. `deposit` starts the
-    /// call that posts this worker's value, under the key that it is given, to one member.
-    pub fn gather(
-        &self,
-        names: Option<&[String]>,
-        deadline: Option<Instant>,
-        mut deposit: impl FnMut(&str, WorkerId) -> Result<Arc<Call>, Error>,
-    ) -> Result<Gathered, Error> {
-        let key = self.gather_key(names)?;
-        let mut asked: BTreeMap<WorkerId, (Arc<Card>, Arc<Call>)> = BTreeMap::new();
-        let newcomers = |asked: &BTreeMap<_, _>| -> Vec<Arc<Card>> {
-            let wanted =
-                |card: &Arc<Card>| card.id != self.id() && names.is_none_or(|names| names.contains(&card.name));
-            self.members().into_iter().filter(|card| wanted(card) && !asked.contains_key(&card.id)).collect()
-        };
-        let mut run = || loop {
-            for card in newcomers(&asked) {
-                let (call, agent) = (deposit(&key, card.id)?, self.handle());
-                call.on_done(move || agent.changed.notify());
-                asked.insert(card.id, (card, call));
-            }
-            let step = || if newcomers(&asked).is_empty() { self.collect(&key, &asked).map(Some) } else { Some(None) };
-            if let Some(outcome) =
-                self.wait(&self.changed, deadline, "the other workers of a gather or barrier", step)?
-            {
-                return outcome;
-            }
-        };
-        run().inspect_err(|_| {
-            let mut mail = self.group.mail.lock();
-            let mailboxes = asked.keys().filter_map(|id| {
-                let mailbox = mail.entry((key.clone(), *id)).or_default();
-                mailbox.stale += usize::from(mailbox.values.is_empty());
-                mailbox.values.pop_front()
-            });
-            let unwanted: Vec<Value> = mailboxes.collect();
-            drop(mail);
-            unwanted.into_iter().for_each(|value| self.discard(value));
+impl Gathering {
+    pub fn new(local: &Arc<Local>, scheduler: &Arc<Scheduler>, network: &Arc<Network>) -> Arc<Self> {
+        Arc::new(Self {
+            local: local.clone(),
+            scheduler: scheduler.clone(),
+            network: network.clone(),
+            machine: Mutex::new(Gathers::new(local.id())),
+            changed: Notify::default(),
         })
     }
 
-    fn gather_key(&self, names: Option<&[String]>) -> Result<String, Error> {
-        let Some(names) = names else { return Ok(String::new()) };
-        if !names.contains(&self.card.name) {
-            return Err(Error::Message(format!(
-                "{} cannot take part in a gather or barrier of only {names:?}",
-                self.card.name
-            )));
-        }
-        names.iter().try_for_each(|name| self.find(Target::Name(name)).map(drop))?;
-        let names: std::collections::BTreeSet<&str> = names.iter().map(String::as_str).collect();
-        let everyone = self.card.size == Some(names.len() as u32);
-        Ok(if everyone { String::new() } else { names.into_iter().collect::<Vec<_>>().join(" ") })
+    pub fn add_member(&self, card: &Card) {
+        self.update(|machine| machine.join(card.id, &card.name));
     }
 
-    /// The outcome, once every member has taken this worker's value and given its own, or is gone.
-    fn collect(
-        &self,
-        key: &str,
-        asked: &BTreeMap<WorkerId, (Arc<Card>, Arc<Call>)>,
-    ) -> Option<Result<Gathered, Error>> {
-        let mut pending = false;
-        for (_, call) in asked.values() {
-            pending |= !call.is_done();
-            match call.take() {
-                Some(Ok(crate::Reply { fault: Some(fault), .. })) => return Some(Err(Error::Fault(fault))),
-                Some(Err(error)) if !matches!(error, Error::Lost(_)) => return Some(Err(error)),
-                _ => {}
+    pub fn lose(&self, id: WorkerId) {
+        self.update(|machine| machine.lose(id));
+    }
+
+    pub fn receive(&self, from: WorkerId, note: Note) -> Result<(), Violation> {
+        self.update(|machine| machine.receive(from, note))
+    }
+
+    pub fn post(&self, from: WorkerId, ticket: Ticket, value: Value) -> Result<(), Error> {
+        self.local.check_running()?;
+        let posted = self.update(|machine| machine.post(from, ticket, value));
+        posted.map_err(|violation| {
+            Error::Message(format!("{} is too many gathers behind: {violation}", self.local.name()))
+        })
+    }
+
+    /// Drops the values that nobody will take, once the worker has stopped.
+    pub fn clear(&self) {
+        let machine = std::mem::replace(&mut *self.machine.lock(), Gathers::new(self.local.id()));
+        self.scheduler.discard(Arc::new(machine));
+        self.changed.notify();
+    }
+
+    /// Takes part in the next gather of `names`, or of the group. Without `deposit` this worker gives no value.
+    pub fn gather(
+        self: &Arc<Self>,
+        names: Option<BTreeSet<String>>,
+        deadline: Option<Instant>,
+        deposit: Option<Deposit<'_>>,
+    ) -> Result<Gathered, Error> {
+        self.local.check_running()?;
+        let entered = self.update(|machine| machine.enter(names, deposit.is_some()));
+        let ticket = entered.map_err(|violation| Error::Message(format!("cannot begin a gather: {violation}")))?;
+        let outcome = self.see_through(ticket, deadline, deposit)?;
+        let with_card = |(id, value)| Some((self.network.find(id)?.card()?.clone(), value));
+        Ok(outcome.into_iter().filter_map(with_card).collect())
+    }
+
+    fn see_through(
+        self: &Arc<Self>,
+        ticket: Ticket,
+        deadline: Option<Instant>,
+        mut deposit: Option<Deposit<'_>>,
+    ) -> Result<Outcome<Value>, Error> {
+        let failure = Arc::new(OnceLock::new());
+        loop {
+            let progress = self.await_progress(ticket, deadline, &failure);
+            match (progress.inspect_err(|_| self.update(|machine| machine.give_up(ticket)))?, &mut deposit) {
+                (Progress::Deposit(to), Some(deposit)) => {
+                    let call = deposit(ticket, to).inspect_err(|_| self.update(|machine| machine.withdraw(ticket)))?;
+                    self.follow_deposit(ticket, &call, &failure);
+                }
+                (Progress::Done(outcome), _) => {
+                    let Some(error) = failure.get() else { return Ok(outcome) };
+                    self.scheduler.discard(Arc::new(outcome));
+                    return Err(error.clone());
+                }
+                _ => return Err(Error::Stopped),
             }
         }
-        let live: Vec<WorkerId> = asked.keys().copied().filter(|id| self.check_member(*id).is_ok()).collect();
-        let mut mail = self.group.mail.lock();
-        if pending
-            || live.iter().any(|id| mail.get(&(key.to_owned(), *id)).is_none_or(|mailbox| mailbox.values.is_empty()))
-        {
-            return None;
+    }
+
+    fn await_progress(
+        &self,
+        ticket: Ticket,
+        deadline: Option<Instant>,
+        failure: &OnceLock<Error>,
+    ) -> Result<Progress<Value>, Error> {
+        let ready = || match self.update(|machine| machine.poll(ticket)) {
+            Progress::Waiting => failure.get().cloned().map(Err),
+            progress => Some(Ok(progress)),
+        };
+        self.scheduler.wait(&self.changed, deadline, "the other workers of a gather or barrier", ready)?
+    }
+
+    /// Tells the machine when a deposit ends. Its failure fails the gather, unless the member is gone.
+    fn follow_deposit(self: &Arc<Self>, ticket: Ticket, call: &Arc<Call>, failure: &Arc<OnceLock<Error>>) {
+        let (gathering, ended, failure) = (self.clone(), call.clone(), failure.clone());
+        call.on_done(move || {
+            let error = match ended.take() {
+                Some(Ok(Reply { fault, .. })) => fault.map(Error::Fault),
+                Some(Err(Error::Lost(_))) | None => None,
+                Some(Err(error)) => Some(error),
+            };
+            if let Some(error) = error {
+                failure.get_or_init(|| error);
+                gathering.changed.notify();
+            }
+            gathering.update(|machine| machine.deposited(ticket));
+        });
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut Gathers<Value>) -> T) -> T {
+        let mut machine = self.machine.lock();
+        let (result, effects) = (change(&mut machine), machine.take_effects());
+        // Sent under the lock, so that a worker which leaves right after a gather has queued all that it owes.
+        for (to, note) in effects.notes {
+            self.network.tell_worker(to, Control::Gather(note), Urgency::Now);
         }
-        let mut take =
-            |card: &Arc<Card>| Some((card.clone(), mail.get_mut(&(key.to_owned(), card.id))?.values.pop_front()?));
-        let values = asked.values().filter_map(|(card, _)| take(card)).collect();
-        mail.retain(|_, mailbox| mailbox.stale > 0 || !mailbox.values.is_empty());
-        Some(Ok(values))
+        drop(machine);
+        for worker in effects.watch {
+            self.network.watch(worker);
+        }
+        for value in effects.dropped {
+            self.scheduler.discard(value);
+        }
+        if effects.wake {
+            self.changed.notify();
+        }
+        result
     }
 }

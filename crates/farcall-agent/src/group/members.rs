@@ -1,23 +1,23 @@
-//! Who is in the group, and what follows when that changes.
+//! Who is in the group, and telling those who want to know when that changes.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
-use farcall_proto::envelope::{Control, Fault, FaultKind};
+use farcall_proto::envelope::Control;
 use farcall_proto::handshake::{Refusal, Standing};
-use farcall_proto::roster::Snapshot;
+use farcall_proto::roster::{Roster, Snapshot};
+use parking_lot::{Mutex, RwLock};
 
-use crate::call::Ending;
-use crate::net::{Peer, Urgency};
-use crate::scheduler::{Job, Lane};
-use crate::{Agent, Departure, Error};
+use super::Gathering;
+use crate::local::Local;
+use crate::net::{Network, Peer, Urgency};
+use crate::scheduler::{Job, Lane, Scheduler, Stop};
+use crate::{Departure, Error};
 
-/// How long a worker that another has mentioned may take to introduce itself.
-const INTRODUCTION: Duration = Duration::from_secs(5);
 /// How long after its start rank 0 of a dynamic group expects survivors of its predecessor to register.
 const REGISTRATION: Duration = Duration::from_secs(2);
 
@@ -48,223 +48,259 @@ pub struct Event {
     pub change: Change,
 }
 
-pub(super) type Observer = Arc<dyn Fn(Event) + Send + Sync>;
+type Observer = Arc<dyn Fn(Event) + Send + Sync>;
 
-impl Agent {
-    pub(crate) fn peer(&self, id: WorkerId) -> Arc<Peer> {
-        if let Some(peer) = self.group.peers.read().get(&id) {
-            return peer.clone();
-        }
-        let stranger = || {
-            let peer = Peer::new(id);
-            self.doom(&peer, INTRODUCTION, format!("it was gone before {} joined", self.card.name));
-            Arc::new(peer)
-        };
-        self.group.peers.write().entry(id).or_insert_with(stranger).clone()
+/// How far rank 0 has come in forming a fixed-size group.
+pub(super) enum Formation {
+    /// A member of a running group has dialed, whose roster is therefore on its way.
+    Superseded,
+    /// These ranks have not come. With none, some link is not usable yet.
+    Lacking(Vec<u32>),
+    /// The roster, or why the group can never form.
+    Over(Result<Snapshot, String>),
+}
+
+pub(crate) struct Members {
+    local: Arc<Local>,
+    scheduler: Arc<Scheduler>,
+    network: Arc<Network>,
+    gathering: Arc<Gathering>,
+    roster: RwLock<Roster>,
+    /// Those that dialed as members of a running group while this worker had no roster.
+    survivors: Mutex<BTreeSet<WorkerId>>,
+    /// Set once a fixed-size group's roster has come: whether it was late, or why there is none.
+    formed: OnceLock<Result<bool, String>>,
+    observers: Mutex<Vec<Observer>>,
+}
+
+/// Asking.
+impl Members {
+    /// A group of this worker alone, which will not join the group `avoid`.
+    pub fn new(
+        local: &Arc<Local>,
+        scheduler: &Arc<Scheduler>,
+        network: &Arc<Network>,
+        gathering: &Arc<Gathering>,
+        avoid: Option<u64>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            local: local.clone(),
+            scheduler: scheduler.clone(),
+            network: network.clone(),
+            gathering: gathering.clone(),
+            roster: RwLock::new(Roster::new(local.card.clone(), avoid)),
+            survivors: Mutex::default(),
+            formed: OnceLock::new(),
+            observers: Mutex::default(),
+        })
     }
 
-    /// The other workers that are not known to be gone.
-    pub(crate) fn live_peers(&self) -> Vec<Arc<Peer>> {
-        self.group.peers.read().values().filter(|peer| peer.id != self.id() && !peer.is_gone()).cloned().collect()
-    }
-
-    /// The last holder of a name or rank, live or not.
     pub fn lookup(&self, target: Target<'_>) -> Option<Arc<Card>> {
-        let roster = self.group.roster.read();
+        let roster = self.roster.read();
         match target {
             Target::Name(name) => roster.by_name(name).cloned(),
             Target::Rank(rank) => roster.by_rank(rank.try_into().ok()?).cloned(),
         }
     }
 
-    /// As [`lookup`](Self::lookup), but a rank 0 that has just started waits a moment for the worker to register.
     pub fn find(&self, target: Target<'_>) -> Result<Arc<Card>, Error> {
-        self.check_running()?;
-        let patient = self.card.size.is_none() && self.id().rank == 0;
-        let until = self.began + if patient { REGISTRATION } else { Duration::ZERO };
-        self.wait(&self.changed, Some(until), "", || self.lookup(target)).map_err(|error| match (error, target) {
+        let local = &self.local;
+        local.check_running()?;
+        let patient = local.card.size.is_none() && local.id().rank == 0;
+        let until = local.began + if patient { REGISTRATION } else { Duration::ZERO };
+        let found = self.scheduler.wait(&local.news, Some(until), "", || self.lookup(target));
+        found.map_err(|error| match (error, target) {
             (Error::Timeout(_), Target::Name(name)) => Error::UnknownWorker(format!("{name:?}")),
             (Error::Timeout(_), Target::Rank(rank)) => Error::UnknownWorker(format!("rank {rank}")),
             (other, _) => other,
         })
     }
 
-    /// The card of one incarnation, if this worker has ever known it.
-    pub fn card_of(&self, id: WorkerId) -> Option<Arc<Card>> {
-        self.group.peers.read().get(&id)?.card.get().cloned()
+    /// The set of a gather among `names`, or `None` if that is the whole of a fixed-size group.
+    pub fn subset(&self, names: &[String]) -> Result<Option<BTreeSet<String>>, Error> {
+        let me = &self.local.card;
+        if !names.contains(&me.name) {
+            return Err(Error::Message(format!(
+                "{} cannot take part in a gather or barrier of only {names:?}",
+                me.name
+            )));
+        }
+        for name in names {
+            self.find(Target::Name(name))?;
+        }
+        let names: BTreeSet<String> = names.iter().cloned().collect();
+        Ok((me.size != Some(names.len() as u32)).then_some(names))
     }
 
-    /// Fails if the worker is known to be gone.
-    pub fn check_member(&self, id: WorkerId) -> Result<(), Error> {
-        self.peer(id).check_live()
-    }
-
-    /// The members that are not known to be gone, this worker included, by rank.
-    pub fn members(&self) -> Vec<Arc<Card>> {
-        let roster = self.group.roster.read();
+    /// The live members, this worker included, by rank.
+    pub fn cards(&self) -> Vec<Arc<Card>> {
+        let roster = self.roster.read();
         roster.live().iter().filter_map(|id| roster.by_rank(id.rank).cloned()).collect()
     }
 
-    /// Links to every member from now on, so that any death is seen. Waits at most `limit` for that.
-    pub fn watch_all(&self, limit: Duration) -> Result<(), Error> {
-        self.check_running()?;
-        self.group.watches_all.store(true, SeqCst);
-        self.link_to_all(Instant::now() + limit)
+    pub fn live(&self) -> BTreeSet<WorkerId> {
+        self.roster.read().live().clone()
     }
 
-    pub(super) fn link_to_all(&self, deadline: Instant) -> Result<(), Error> {
-        let peers = self.live_peers();
-        peers.iter().for_each(|peer| self.connect(peer));
-        let settled = || peers.iter().all(|peer| peer.linked.load(Relaxed) || peer.is_gone());
-        let step = || if settled() { ControlFlow::Break(()) } else { ControlFlow::Continue(Duration::MAX) };
-        match self.repeat(Some(deadline), step).map_err(|stop| stop.into_error(|| Error::Timeout(String::new()))) {
-            Err(Error::Timeout(_)) => Ok(()),
-            other => other,
+    /// Whether no live member holds rank 0.
+    pub fn lacks_rank_zero(&self) -> bool {
+        self.roster.read().live().first().is_none_or(|id| id.rank != 0)
+    }
+
+    /// The ranks of a fixed-size group that no live member holds.
+    pub fn missing(&self) -> Vec<u32> {
+        self.roster.read().missing()
+    }
+
+    pub fn standing(&self) -> Standing {
+        self.roster.read().standing()
+    }
+
+    pub fn is_forming(&self) -> bool {
+        self.roster.read().is_forming()
+    }
+
+    /// The roster of a fixed-size group that has formed, for a worker that comes late.
+    pub(super) fn snapshot(&self) -> Option<Snapshot> {
+        self.roster.read().snapshot(true)
+    }
+
+    /// Once a roster has come: whether it was late, or why there is none.
+    pub(super) fn formed(&self) -> Option<&Result<bool, String>> {
+        self.formed.get()
+    }
+
+    /// Waits until every member is linked or gone, or until `deadline`.
+    pub fn link_to_all(&self, deadline: Instant) -> Result<(), Error> {
+        let peers = self.network.live_members();
+        for peer in &peers {
+            self.network.connect(peer);
+        }
+        let step = || match peers.iter().all(|peer| peer.has_linked() || peer.is_gone()) {
+            true => ControlFlow::Break(()),
+            false => ControlFlow::Continue(Duration::MAX),
+        };
+        match self.scheduler.repeat(Some(deadline), step) {
+            Ok(()) | Err(Stop::Deadline) => Ok(()),
+            Err(Stop::Interrupted) => Err(Error::Interrupted),
+            Err(Stop::Stopped) => Err(Error::Stopped),
         }
     }
 
-    /// Calls `observer` after each later change, one call at a time and in order. It may block. Deaths
-    /// are all seen only after [`watch_all`](Self::watch_all).
-    pub fn observe(&self, observer: impl Fn(Event) + Send + Sync + 'static) {
-        self.group.observers.lock().push(Arc::new(observer));
+    pub fn observe(&self, observer: Observer) {
+        self.observers.lock().push(observer);
     }
 
-    fn announce(&self, event: Event) {
-        let observers = self.group.observers.lock().clone();
-        if !observers.is_empty() && !self.is_leaving() {
-            let task = move || observers.iter().for_each(|observer| observer(event.clone()));
-            self.submit(Some(Lane::Events), Job::Task(Box::new(task)));
+    /// Drops the observers, once the worker has stopped.
+    pub fn clear_observers(&self) {
+        let observers = std::mem::take(&mut *self.observers.lock());
+        self.scheduler.discard(Arc::new(observers));
+    }
+}
+
+/// Changing.
+impl Members {
+    /// Adds a member. One that dialed this worker has a `standing`, and gets the roster if it needs one.
+    pub fn enrol(&self, card: &Card, standing: Option<Standing>) -> Result<(Arc<Peer>, Option<Snapshot>), Refusal> {
+        let mut roster = self.roster.write();
+        if matches!(standing, Some(Standing::Member(_))) && roster.is_forming() {
+            self.survivors.lock().insert(card.id);
         }
-    }
-
-    /// Sees to it that this worker learns if `id` dies.
-    pub(crate) fn watch(&self, id: WorkerId) {
-        self.connect(&self.peer(id));
-    }
-
-    /// Adds a member. One that dialed this worker has a `standing`, and gets the snapshot if it needs one.
-    pub(crate) fn enrol(
-        &self,
-        card: &Card,
-        standing: Option<Standing>,
-    ) -> Result<(Arc<Peer>, Option<Snapshot>), Refusal> {
-        let mut roster = self.group.roster.write();
-        let new = match standing {
+        let is_new = match standing {
             Some(standing) => roster.admit(card, standing)?,
             None => roster.add(card)?,
         };
-        let snapshot = matches!(standing, Some(Standing::Joining(_))).then(|| roster.snapshot(true)).flatten();
-        // The peer has its card before anyone can look its name up.
-        let peer = self.introduce_peer(card);
-        drop(roster);
-        if new {
+        let snapshot = if let Some(Standing::Joining(_)) = standing { roster.snapshot(true) } else { None };
+        let peer = self.network.add_member(card);
+        if is_new {
             self.welcome(&peer);
         }
+        drop(roster);
+        self.local.news.notify();
         Ok((peer, snapshot))
     }
 
-    fn introduce_peer(&self, card: &Card) -> Arc<Peer> {
-        let peer = self.group.peers.write().entry(card.id).or_insert_with(|| Arc::new(Peer::new(card.id))).clone();
-        if peer.card.set(Arc::new(card.clone())).is_ok() {
-            peer.connection.lock().doom = None;
-        }
-        peer
-    }
-
+    /// Called under the roster's lock, so that every part knows a member before anyone can name it or lose it.
     fn welcome(&self, peer: &Arc<Peer>) {
-        if peer.connection.lock().wanted {
-            self.queue_dial(peer);
-        }
-        peer.card
-            .get()
-            .into_iter()
-            .for_each(|card| self.announce(Event { card: card.clone(), change: Change::Joined }));
-        self.changed.notify();
+        let Some(card) = peer.card() else { return };
+        self.gathering.add_member(card);
+        self.network.dial_if_needed(peer);
+        self.announce(Event { card: card.clone(), change: Change::Joined });
     }
 
-    pub(crate) fn take_roster(&self, outcome: Result<Snapshot, String>) {
-        let mut roster = self.group.roster.write();
-        if !roster.is_forming() {
-            return;
+    fn announce(&self, event: Event) {
+        let observers = self.observers.lock().clone();
+        if !observers.is_empty() && !self.local.is_leaving() {
+            let task = move || {
+                for observer in observers {
+                    observer(event.clone());
+                }
+            };
+            self.scheduler.submit(Some(Lane::Events), Job::Task(Box::new(task)));
         }
-        let waiting: Vec<WorkerId> = roster.live().iter().copied().filter(|id| *id != self.id()).collect();
-        let late = outcome.as_ref().map(|snapshot| snapshot.late).map_err(Clone::clone);
-        let members = outcome.map(|snapshot| roster.adopt(snapshot)).unwrap_or_default();
-        let members: Vec<_> = members.iter().map(|(card, live)| (self.introduce_peer(card), *live)).collect();
-        let passed_on = roster.snapshot(true).filter(|_| self.id().rank == 0);
-        drop(roster);
-        for (peer, live) in members {
-            if live {
-                self.welcome(&peer);
-            } else {
-                let cause = format!("it was gone before {} joined", self.card.name);
-                peer.departure
-                    .get_or_init(|| Arc::new(Departure { id: peer.id, name: peer.name(), orderly: false, cause }));
-                peer.outbox.close();
-                self.with_refs(|refs| refs.lose(peer.id, []));
-            }
-        }
-        // A restarted rank 0 may have let other restarted workers in before a survivor found it.
-        if let Some(snapshot) = passed_on {
-            waiting
-                .into_iter()
-                .for_each(|id| self.tell_worker(id, Control::Roster(Ok(snapshot.clone())), Urgency::Now));
-        }
-        let _ = self.group.formed.set(late);
-        self.changed.notify();
     }
 
-    /// Declares a peer gone, for good.
-    pub(crate) fn lose(&self, peer: &Peer, ending: Ending) {
-        self.lose_if(peer, ending, || true);
-    }
-
-    /// As `lose` after a failed dial, unless the peer's own dial has succeeded meanwhile.
-    pub(crate) fn lose_unless_linked(&self, peer: &Peer, ending: Ending) {
-        self.lose_if(peer, ending, || !peer.linked.load(Relaxed));
-    }
-
-    fn lose_if(&self, peer: &Peer, ending: Ending, still_due: impl FnOnce() -> bool) {
-        let Ending { cause, orderly, settled, .. } = ending;
-        let departure = Arc::new(Departure { id: peer.id, name: peer.name(), orderly, cause });
-        let delivery = peer.delivery.lock();
-        if !still_due() || peer.departure.set(departure.clone()).is_err() {
-            return;
-        }
-        drop(delivery);
-        self.close_links(peer);
-        let mut roster = self.group.roster.write();
-        let (was_member, forming) = (roster.remove(peer.id), roster.is_forming());
-        let members: Vec<WorkerId> = if settled { Vec::new() } else { roster.live().iter().copied().collect() };
+    /// Takes a worker that has gone off the roster. Returns whether it was a member.
+    pub fn remove(&self, peer: &Peer, departure: &Arc<Departure>) -> bool {
+        let mut roster = self.roster.write();
+        let was_member = roster.remove(peer.id);
         // Announced under the lock, so that it comes before the arrival of a successor.
-        if let Some(card) = peer.card.get().filter(|_| was_member && !self.is_stopped()) {
+        if let Some(card) = peer.card().filter(|_| was_member) {
             self.announce(Event { card: card.clone(), change: Change::Gone(departure.clone()) });
         }
         drop(roster);
-        if !self.is_leaving() {
-            if was_member && !orderly && !forming && peer.linked.load(Relaxed) {
-                tracing::warn!("{} lost {}: {}", self.card.name, departure.name, departure.cause);
-            }
-            self.with_refs(|refs| refs.lose(peer.id, members));
-            self.lose_autograd(|worker| worker == peer.id);
-            if peer.id.rank == 0 && !forming && !self.group.shutdown.lock().is_finished() {
-                self.seek_rank_zero();
-            }
-        }
-        self.fail_calls(Some(peer.id), &if self.is_leaving() { Error::Stopped } else { Error::Lost(departure) });
-        self.refs_changed();
-        self.transfers.changed.notify();
-        self.changed.notify();
+        self.gathering.lose(peer.id);
+        was_member
     }
 
-    /// The error that a callee's fault means to this worker's callers.
-    pub fn error_of(&self, fault: Fault) -> Error {
-        let id = match fault.kind {
-            FaultKind::Lost(id) => id,
-            FaultKind::Memory => return Error::Memory(fault.message),
-            _ => return Error::Fault(fault),
-        };
-        let name = self.card_of(id).map_or_else(|| format!("of rank {}", id.rank), |card| card.name.clone());
-        Error::Lost(Arc::new(Departure { id, name, orderly: false, cause: fault.message }))
+    /// On rank 0: forms a fixed-size group, if every rank has come.
+    pub(super) fn form(&self) -> Formation {
+        let mut roster = self.roster.write();
+        if !self.survivors.lock().is_disjoint(roster.live()) {
+            return Formation::Superseded;
+        }
+        // A worker is in the roster a moment before its link is usable.
+        let all_linked = self.network.live_members().iter().all(|peer| peer.has_linked());
+        let outcome = if all_linked { roster.form() } else { None };
+        outcome.map_or_else(|| Formation::Lacking(roster.missing()), Formation::Over)
+    }
+
+    /// Joins the fixed-size group of a roster that a peer has sent, unless this worker has one.
+    pub fn take_roster(&self, outcome: Result<Snapshot, String>) {
+        let mut roster = self.roster.write();
+        if !roster.is_forming() {
+            return;
+        }
+        let me = self.local.id();
+        let waiting: Vec<WorkerId> = roster.live().iter().copied().filter(|id| *id != me).collect();
+        let late = outcome.as_ref().map(|snapshot| snapshot.late).map_err(Clone::clone);
+        let mut gone = Vec::new();
+        for (card, is_live) in outcome.map(|snapshot| roster.adopt(snapshot)).unwrap_or_default() {
+            let peer = self.network.add_member(&card);
+            if is_live { self.welcome(&peer) } else { gone.push(card.id) }
+        }
+        let passed_on = if me.rank == 0 { roster.snapshot(true) } else { None };
+        drop(roster);
+        for id in gone {
+            self.network.write_off(id, false);
+        }
+        // A restarted rank 0 may have let other restarted workers in before a survivor found it.
+        if let Some(snapshot) = passed_on {
+            for id in waiting {
+                self.network.tell_worker(id, Control::Roster(Ok(snapshot.clone())), Urgency::Now);
+            }
+        }
+        self.formed.get_or_init(|| late);
+        self.local.news.notify();
+    }
+
+    /// Lets this worker join the group that it was made to avoid.
+    pub(super) fn stop_avoiding(&self) {
+        self.roster.write().stop_avoiding();
+    }
+
+    /// Admits no newcomer from now on.
+    pub(super) fn close(&self) {
+        self.roster.write().close();
     }
 }

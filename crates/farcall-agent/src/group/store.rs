@@ -5,23 +5,28 @@
 //! farcall/rank/R     the last one written, whatever its secret
 //! farcall/name/N/F   likewise by name, in dynamic groups
 //! farcall/name/N
-//! farcall/ranks      every rank that has been held, in dynamic groups
+//! farcall/ranks      the ranks that may have a holder, in dynamic groups
 //! ```
 //!
 //! So a worker never displaces one that has another secret, and can still find it and say what is wrong.
 //!
 //! An entry may be left from an earlier group, or from an earlier attempt of the same launcher. So a
-//! card is never believed until its worker has answered, and nothing needs deleting.
+//! card is never believed until its worker has answered, and nothing needs deleting. But in a dynamic group a
+//! newcomer vacates the entries of those that it hears have gone, so that they cost later ones nothing.
+//!
+//! Every version keeps `farcall/rank/0`, so that workers of two versions can tell each other why they cannot meet.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
 use farcall_proto::card::Card;
-use farcall_proto::handshake::Secret;
-use farcall_proto::{decode, encode, limits};
+use farcall_proto::handshake::{Secret, foreign_card};
+use farcall_proto::{Violation, decode, encode, limits};
 
 const RANKS: &str = "farcall/ranks";
+/// Stands in place of the card of a worker that has gone. A store cannot delete.
+const VACANT: &[u8] = b"vacant";
 
 /// A key-value store that every worker of a group can reach.
 ///
@@ -45,7 +50,15 @@ pub(crate) struct Entry {
     /// The card, if the bytes are one, and whether it was sealed with this group's secret.
     pub card: Option<(Card, bool)>,
     /// Set if they were written by another version of farcall.
-    pub foreign: Option<farcall_proto::Violation>,
+    pub foreign: Option<Foreign>,
+}
+
+/// What another version of farcall has written.
+pub(crate) struct Foreign {
+    /// Names both versions.
+    pub violation: Violation,
+    /// The card, if it can still be read.
+    pub card: Option<Card>,
 }
 
 #[derive(Clone)]
@@ -70,16 +83,21 @@ impl Directory {
     /// This group's entry, or else anyone's.
     pub fn read(&self, key: &str) -> io::Result<Entry> {
         let raw = self.store.get(&self.own(key))?;
-        let found = match raw.as_deref().map(|raw| self.secret.unseal(raw)) {
-            own @ Some(Ok((_, true))) => own,
-            _ => self.store.get(key)?.map(|raw| self.secret.unseal(&raw)),
-        };
-        let (card, foreign) = match found {
-            Some(Ok(card)) => (Some(card), None),
-            Some(Err(violation @ farcall_proto::Violation::Version(_))) => (None, Some(violation)),
-            _ => (None, None),
-        };
-        Ok(Entry { raw, card, foreign })
+        if let Some(Ok(card @ (_, true))) = raw.as_deref().map(|raw| self.secret.unseal(raw)) {
+            return Ok(Entry { raw, card: Some(card), foreign: None });
+        }
+        let is_vacant = raw.as_deref() == Some(VACANT);
+        let mut entry = Entry { raw, card: None, foreign: None };
+        let Some(shared) = self.store.get(key)? else { return Ok(entry) };
+        match self.secret.unseal(&shared) {
+            Ok((_, true)) if is_vacant => {}
+            Ok(card) => entry.card = Some(card),
+            Err(violation @ Violation::Version(_)) => {
+                entry.foreign = Some(Foreign { violation, card: foreign_card(&shared) });
+            }
+            Err(_) => {}
+        }
+        Ok(entry)
     }
 
     /// The card of a rank, if it was sealed with this group's secret.
@@ -122,16 +140,44 @@ impl Directory {
         Ok((raw, ranks))
     }
 
-    /// The ranks that a dynamic group's members have held.
+    /// The ranks that may have a holder in a dynamic group.
     pub fn ranks(&self) -> io::Result<BTreeSet<u32>> {
         Ok(self.read_ranks()?.1)
     }
 
-    /// Each failure of the exchange is another worker's success, so this ends.
+    /// Lists a rank whose key holds this worker's card.
     pub fn list_rank(&self, rank: u32) -> io::Result<()> {
+        self.edit_ranks(|ranks| {
+            ranks.insert(rank);
+            Ok(())
+        })
+    }
+
+    /// Removes the entries of workers that have gone, where no other has taken their place.
+    pub fn vacate(&self, gone: &[Card]) -> io::Result<()> {
+        for card in gone {
+            for key in [Self::name_key(&card.name), Self::rank_key(card.id.rank)] {
+                self.store.compare_set(&self.own(&key), Some(&self.secret.seal(card)), VACANT)?;
+            }
+        }
+        self.edit_ranks(|ranks| {
+            for rank in gone.iter().map(|card| card.id.rank) {
+                let entry = self.read(&Self::rank_key(rank))?;
+                if entry.raw.as_deref() == Some(VACANT) && entry.card.is_none() {
+                    ranks.remove(&rank);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Each failure of the exchange is another worker's success, so this ends. The list ends with a random stamp,
+    /// so that listing a rank which is there already still defeats whoever is about to remove it.
+    fn edit_ranks(&self, edit: impl Fn(&mut BTreeSet<u32>) -> io::Result<()>) -> io::Result<()> {
         loop {
             let (raw, mut ranks) = self.read_ranks()?;
-            if !ranks.insert(rank) || self.store.compare_set(RANKS, raw.as_deref(), &encode(&ranks))? {
+            edit(&mut ranks)?;
+            if self.store.compare_set(RANKS, raw.as_deref(), &encode(&(ranks, farcall_link::random::<8>())))? {
                 return Ok(());
             }
         }

@@ -4,39 +4,39 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::time::{Duration, Instant};
 
 use farcall_link::transport::Stream;
-use farcall_link::{Buffer, Poller};
-use farcall_proto::frame::Assembler;
+use farcall_link::{Buffer, Pool, Pumped};
+use farcall_proto::frame::{Assembler, Fate, Message, Target};
+use farcall_proto::session::LinkId;
+use farcall_proto::{Violation, decode, limits};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::Peer;
-use crate::Agent;
-use crate::call::Ending;
+use super::peer::Reader;
+use super::{Delivery, Ending, Network, Peer};
+use crate::scheduler::Polled;
 
 /// Bytes read from one link before the others get their turn.
 const TURN: usize = 512 << 10;
 /// With only links in memory, the kernel is asked on one poll in this many, to notice deaths.
 const KERNEL_POLLS: u64 = 256;
-/// How long a peer's other link may go on delivering after one has failed.
-const GRACE: Duration = Duration::from_millis(500);
 
-pub(crate) struct Link {
-    token: u64,
-    peer: Arc<Peer>,
-    stream: Arc<dyn Stream>,
+/// One connection of a session.
+pub(super) struct Link {
+    pub id: LinkId,
+    /// Tells it from the links of every session.
+    pub token: u64,
+    pub peer: Arc<Peer>,
+    pub stream: Arc<dyn Stream>,
     pub transport: String,
-    /// `None` once the link has ended.
-    assembler: Mutex<Option<Assembler<Buffer>>>,
-    /// Whether the peer writes to this link.
-    used_by_peer: AtomicBool,
+    /// Changes only under the peer's reader lock.
+    pub closed: AtomicBool,
 }
 
 #[derive(Default)]
-pub(crate) struct Links {
+pub(super) struct Links {
     by_token: RwLock<FxHashMap<u64, Arc<Link>>>,
     in_memory: RwLock<Arc<[Arc<Link>]>>,
     /// The one link that is not in memory, if there is just one. Reading it blindly saves asking epoll first.
@@ -57,31 +57,26 @@ pub(crate) enum Urgency {
     Soon,
 }
 
+/// Why a link is read no more.
+enum Stop {
+    /// The other end has closed it.
+    Closed,
+    Failed(io::Error),
+    Session(Ending),
+}
+
+impl From<Violation> for Stop {
+    fn from(violation: Violation) -> Self {
+        Self::Session(violation.into())
+    }
+}
+
 impl Links {
-    pub fn has_sockets(&self) -> bool {
-        self.sockets.load(Relaxed) > 0
+    pub fn fresh_token(&self) -> u64 {
+        self.tokens.fetch_add(1, Relaxed)
     }
 
-    /// Asks every link to signal when it needs attention. Returns whether one does already.
-    pub fn arm(&self, poller: &Poller) -> bool {
-        let mut due = self.in_memory.read().iter().fold(false, |due, link| due | link.stream.arm(false));
-        if self.any_backlog.load(Relaxed) {
-            for link in self.backlogged.lock().iter().filter_map(|peer| peer.connection.lock().links.first().cloned()) {
-                if link.stream.in_memory() {
-                    due |= link.stream.arm(true);
-                } else {
-                    poller.watch_writes(link.stream.fd(), link.token, true);
-                }
-            }
-        }
-        due
-    }
-
-    pub fn disarm(&self) {
-        self.in_memory.read().iter().for_each(|link| link.stream.disarm());
-    }
-
-    fn edit(&self, change: impl FnOnce(&mut FxHashMap<u64, Arc<Link>>)) {
+    pub fn edit(&self, change: impl FnOnce(&mut FxHashMap<u64, Arc<Link>>)) {
         let mut links = self.by_token.write();
         change(&mut links);
         let in_memory: Arc<[_]> = links.values().filter(|link| link.stream.in_memory()).cloned().collect();
@@ -92,153 +87,170 @@ impl Links {
     }
 }
 
-impl Agent {
-    /// Starts using `stream`. `greet` may write to it first, and the peer cannot be lost meanwhile.
-    pub(crate) fn add_link(
-        &self,
-        peer: &Arc<Peer>,
-        stream: Arc<dyn Stream>,
-        transport: &str,
-        greet: impl FnOnce() -> io::Result<()>,
-    ) -> io::Result<()> {
-        let link = Arc::new(Link {
-            token: self.links.tokens.fetch_add(1, Relaxed),
-            peer: peer.clone(),
-            stream,
-            transport: transport.to_owned(),
-            assembler: Mutex::new(Some(Assembler::default())),
-            used_by_peer: AtomicBool::new(false),
-        });
-        {
-            let _no_loss = peer.delivery.lock();
-            if peer.is_gone() {
-                return Err(ErrorKind::ConnectionAborted.into());
-            }
-            greet()?;
-            self.links.edit(|links| drop(links.insert(link.token, link.clone())));
-            peer.connection.lock().links.push(link.clone());
-            if peer.outbox.attach(&link.stream) {
-                peer.costly_writes.store(!link.stream.in_memory(), Relaxed);
-            }
-            peer.linked.store(true, Relaxed);
-        }
-        match self.scheduler.poller.add(link.stream.fd(), link.token) {
-            // The handshake may have read ahead, and the kernel will not report those bytes again.
-            Ok(()) => drop(self.read_link(&link)),
-            Err(error) => self.lose(peer, Ending::failure(format!("its link cannot be watched: {error}"))),
-        }
-        self.flush(peer, Urgency::Now);
-        self.ensure_attention();
-        self.changed.notify();
-        Ok(())
-    }
-
-    pub(crate) fn close_links(&self, peer: &Peer) {
-        peer.outbox.close();
-        let links = std::mem::take(&mut peer.connection.lock().links);
-        links.iter().for_each(|link| self.close_link(link));
-    }
-
-    fn close_link(&self, link: &Link) {
-        self.scheduler.poller.remove(link.stream.fd());
-        link.stream.close();
-        self.links.edit(|links| drop(links.remove(&link.token)));
-    }
-
-    /// Reads and writes whatever can be, and returns about how many bytes that was. `signalled` says
-    /// that the kernel has news.
-    pub(crate) fn poll_links(&self, signalled: bool) -> usize {
+impl Polled for Network {
+    fn poll(&self, signalled: bool) -> usize {
         let links = &self.links;
         let mut moved = if links.any_backlog.load(Relaxed) { self.write_backlogs() } else { 0 };
         let polls = links.polls.load(Relaxed);
         links.polls.store(polls + 1, Relaxed);
         let ask_kernel = signalled || polls.is_multiple_of(KERNEL_POLLS);
-        let lone = if ask_kernel || !links.has_sockets() { None } else { links.lone_socket.read().clone() };
+        let lone = if ask_kernel || !self.has_sockets() { None } else { links.lone_socket.read().clone() };
         if let Some(link) = lone {
-            moved += self.read_link(&link);
-        } else if ask_kernel || links.has_sockets() {
+            moved += self.try_read(&link);
+        } else if ask_kernel || self.has_sockets() {
             self.scheduler.poller.ready(|token, writable| {
                 let Some(link) = links.by_token.read().get(&token).cloned() else { return };
                 if writable {
-                    self.scheduler.poller.watch_writes(link.stream.fd(), token, false);
+                    self.scheduler.poller.report_writable(link.stream.fd(), token, false);
                 }
                 link.stream.signalled();
-                moved += self.read_link(&link);
+                moved += self.try_read(&link);
             });
         }
         let ready: SmallVec<[_; 4]> =
             links.in_memory.read().iter().filter(|link| link.stream.has_input()).cloned().collect();
-        moved + ready.iter().map(|link| self.read_link(link)).sum::<usize>()
+        moved + ready.iter().map(|link| self.try_read(link)).sum::<usize>()
     }
 
-    fn read_link(&self, link: &Link) -> usize {
-        let Some(mut slot) = link.assembler.try_lock() else { return 0 };
-        let Some(assembler) = slot.as_mut() else { return 0 };
-        let mut moved = 0;
-        let ending = loop {
-            if moved >= TURN && (link.stream.in_memory() || !link.stream.has_input()) {
-                break None;
-            }
-            let count = match link.stream.read(assembler.target()) {
-                Ok(0) => break Some(Ending::closed("its connection closed; the process has probably died".into())),
-                Ok(count) => count,
-                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => break None,
-                Err(error) => break Some(Ending::closed(format!("its connection failed: {error}"))),
-            };
-            moved += count;
-            match assembler.advance(count, &mut |length| self.pool.take(length)) {
-                Ok(None) => {}
-                Ok(Some(message)) => {
-                    if let Err(ending) = self.receive(&link.peer, message) {
-                        break Some(ending);
-                    }
+    fn arm(&self) -> bool {
+        let mut due = self.links.in_memory.read().iter().fold(false, |due, link| due | link.stream.arm(false));
+        if self.links.any_backlog.load(Relaxed) {
+            for link in self.links.backlogged.lock().iter().filter_map(|peer| peer.contact.lock().link.clone()) {
+                if link.stream.in_memory() {
+                    due |= link.stream.arm(true);
+                } else {
+                    self.scheduler.poller.report_writable(link.stream.fd(), link.token, true);
                 }
-                Err(violation) => break Some(violation.into()),
+            }
+        }
+        due
+    }
+
+    fn disarm(&self) {
+        for link in self.links.in_memory.read().iter() {
+            link.stream.disarm();
+        }
+    }
+
+    fn has_sockets(&self) -> bool {
+        self.links.sockets.load(Relaxed) > 0
+    }
+}
+
+#[cold]
+fn skip(stream: &dyn Stream, most: usize) -> io::Result<usize> {
+    let mut bytes = [0; 32 << 10];
+    let length = most.min(bytes.len());
+    stream.read(&mut bytes[..length])
+}
+
+/// Reading.
+impl Network {
+    fn try_read(&self, link: &Link) -> usize {
+        link.peer.reader.try_lock().map_or(0, |reader| self.read(link, reader))
+    }
+
+    /// Reads and delivers for one turn. Returns how many bytes that was.
+    pub(super) fn read(&self, link: &Link, mut reader: Reader<'_>) -> usize {
+        let Some(assembler) = reader.as_mut().filter(|_| !link.closed.load(Relaxed)) else { return 0 };
+        let (peer, before) = (&link.peer, assembler.position());
+        let outcome = self.take_input(link, assembler);
+        let moved = (assembler.position() - before) as usize;
+        let mut must_write = false;
+        let outcome = match outcome {
+            Err(Stop::Session(_)) => outcome,
+            _ if moved == 0 => outcome,
+            _ => {
+                let mut session = peer.outbox.session();
+                let noted = session.note_progress(assembler.progress());
+                must_write = session.wants_to_write();
+                noted.map_err(Stop::from).and(outcome)
             }
         };
-        if moved > 0 {
-            link.used_by_peer.store(true, Relaxed);
-            link.peer.heard.store(true, Relaxed);
-        }
-        if let Some(ending) = ending {
-            *slot = None;
-            drop(slot);
-            self.end_link(link, ending);
+        match outcome {
+            Ok(()) if must_write => {
+                drop(reader);
+                self.flush(peer, Urgency::Soon);
+            }
+            Ok(()) => {}
+            Err(Stop::Closed) => self.end_link(link, reader, None),
+            Err(Stop::Failed(error)) => self.end_link(link, reader, Some(error)),
+            Err(Stop::Session(ending)) => self.end_session(peer, reader, ending),
         }
         moved
     }
 
-    fn end_link(&self, link: &Link, ending: Ending) {
-        let alone = link.peer.connection.lock().links.len() <= 1;
-        if alone || !ending.concerns_only_the_link || link.used_by_peer.load(Relaxed) {
-            return self.lose_after_asking(&link.peer, ending);
+    fn take_input(&self, link: &Link, assembler: &mut Assembler<Pool>) -> Result<(), Stop> {
+        let (peer, stream, start) = (&link.peer, &*link.stream, assembler.position());
+        while assembler.position() - start < TURN as u64 || (!stream.in_memory() && stream.has_input()) {
+            let read = match assembler.target() {
+                Target::Fill(target) => stream.read(target),
+                Target::Skip(most) => skip(stream, most),
+                Target::Wait(size) => {
+                    self.stall(peer, size);
+                    break;
+                }
+            };
+            let count = match read {
+                Ok(0) => return Err(Stop::Closed),
+                Ok(count) => count,
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => break,
+                Err(error) => return Err(Stop::Failed(error)),
+            };
+            if let Some(message) = assembler.advance(count)? {
+                // The answer to a large message should acknowledge it, and a reply should free its request's
+                // memory before its caller wakes. Otherwise the sender would copy what it need not.
+                if peer.has_costly_writes() {
+                    peer.outbox.session().note_progress(assembler.progress())?;
+                }
+                self.deliver(peer, message)?;
+            }
         }
-        // The peer's last words may still be on the other link.
-        self.close_link(link);
-        link.peer.connection.lock().links.retain(|other| other.token != link.token);
-        self.doom(&link.peer, GRACE, ending.cause);
+        Ok(())
     }
 
-    /// Gives a peer up after `delay`, unless it is lost sooner.
-    pub(crate) fn doom(&self, peer: &Peer, delay: Duration, cause: String) {
-        peer.connection.lock().doom.get_or_insert((Instant::now() + delay, cause));
+    fn deliver(&self, peer: &Arc<Peer>, mut message: Message<Buffer>) -> Result<(), Stop> {
+        // The parts may have taken the memory that was there for decoding when the head came.
+        if !self.local.pool.can_decode(message.envelope().len()) && message.fate == Fate::Whole {
+            (message.parts, message.fate) = (SmallVec::new(), Fate::Refused);
+        }
+        let envelope = decode(message.envelope(), "envelope")?;
+        let delivery = Delivery { envelope, parts: message.parts, size: message.size, fate: message.fate };
+        self.upcalls.upgrade().map_or(Ok(()), |upcalls| upcalls.deliver(peer, delivery).map_err(Stop::Session))
     }
 
-    /// Makes one write. Returns whether the link took anything, and whether more is ready.
-    fn write(&self, peer: &Peer) -> (bool, bool) {
-        peer.outbox.pump().unwrap_or_else(|error| {
-            peer.outbox.close();
-            self.doom(peer, GRACE, format!("its connection failed: {error}"));
-            (false, false)
-        })
+    #[cold]
+    fn stall(&self, peer: &Peer, size: usize) {
+        peer.stalled.store(true, Relaxed);
+        if self.shortage.is_due() {
+            let (me, them) = (self.local.name(), peer.name());
+            tracing::warn!("{me} has no memory for an envelope of {size} bytes from {them}, whose messages wait");
+        }
+    }
+}
+
+/// Writing.
+impl Network {
+    /// Makes one write. A failure closes the link, whose reader then ends it.
+    fn write(&self, peer: &Peer) -> Pumped {
+        let pumped = peer.outbox.pump().unwrap_or_else(|error| {
+            peer.contact.lock().trouble.get_or_insert_with(|| format!("its connection failed: {error}"));
+            Pumped::default()
+        });
+        if pumped.room
+            && let Some(upcalls) = self.upcalls.upgrade()
+        {
+            upcalls.drained(peer);
+        }
+        pumped
     }
 
     fn write_backlogs(&self) -> usize {
         let peers: SmallVec<[_; 4]> = self.links.backlogged.lock().iter().cloned().collect();
         let (mut moved, mut any_done) = (0, false);
         for peer in &peers {
-            let (wrote, more) = self.write(peer);
-            moved += if wrote && more { farcall_proto::limits::FRAME } else { usize::from(wrote) };
+            let Pumped { wrote, more, .. } = self.write(peer);
+            moved += if wrote && more { limits::FRAME } else { usize::from(wrote) };
             any_done |= !more;
         }
         if any_done {
@@ -250,11 +262,11 @@ impl Agent {
     }
 
     /// Sees to it that what was pushed to a peer's outbox gets written. Never waits.
-    pub(crate) fn flush(&self, peer: &Arc<Peer>, urgency: Urgency) {
-        if !peer.linked.load(Relaxed) {
+    pub fn flush(&self, peer: &Arc<Peer>, urgency: Urgency) {
+        if !peer.is_linked() {
             self.connect(peer);
         }
-        if urgency == Urgency::Now && !self.write(peer).1 {
+        if urgency == Urgency::Now && !self.write(peer).more {
             return;
         }
         let mut backlogged = self.links.backlogged.lock();
@@ -262,7 +274,7 @@ impl Agent {
             backlogged.push(peer.clone());
             self.links.any_backlog.store(true, Relaxed);
             drop(backlogged);
-            self.ensure_attention();
+            self.scheduler.ensure_attention();
         }
     }
 }

@@ -1,86 +1,134 @@
-//! What an agent keeps for each other worker, and for itself.
+//! What the network keeps for each other worker, and for its own.
 
-use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use farcall_link::Outbox;
 use farcall_link::channel::Channel;
+use farcall_link::{Outbox, Pool};
 use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
-use farcall_proto::credit::Ledger;
-use parking_lot::Mutex;
+use farcall_proto::frame::Assembler;
+use farcall_proto::session::Terms;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::links::Link;
+use crate::local::Local;
 use crate::{Departure, Error};
+
+/// A peer's reader lock. There is no assembler once the session has ended.
+pub(super) type Reader<'a> = MutexGuard<'a, Option<Box<Assembler<Pool>>>>;
 
 pub(crate) struct Peer {
     pub id: WorkerId,
-    /// Unset for a worker that another has mentioned and that has not introduced itself yet.
-    pub card: OnceLock<Arc<Card>>,
-    pub departure: OnceLock<Arc<Departure>>,
-    /// Held while a message from this peer is dispatched, so that none follows its loss.
-    pub delivery: Mutex<()>,
+    /// Unset for a worker that is no member: one that another has mentioned, or that has not answered yet.
+    introduction: OnceLock<Introduction>,
+    pub(super) departure: OnceLock<Arc<Departure>>,
+    pub(super) reader: Mutex<Option<Box<Assembler<Pool>>>>,
     pub outbox: Outbox,
-    pub ledger: Mutex<Ledger>,
-    /// The calls that it has cancelled.
-    pub cancelled: Mutex<BTreeSet<u64>>,
-    pub connection: Mutex<Connection>,
+    pub(super) contact: Mutex<Contact>,
+    pub(super) linked: AtomicBool,
+    pub(super) costly_writes: AtomicBool,
+    /// Whether its input waits for memory.
+    pub(super) stalled: AtomicBool,
     /// The channels that both have, best first.
     pub channels: OnceLock<Vec<Arc<dyn Channel>>>,
     /// Whether the basic channel serves host memory in both directions.
     pub plain: OnceLock<bool>,
-    pub linked: AtomicBool,
-    /// Whether a write to it is a system call, and so worth sharing among messages.
-    pub costly_writes: AtomicBool,
-    /// Whether bytes have come since the housekeeper last looked.
-    pub heard: AtomicBool,
     /// When the last asynchronous request to it was sent, in nanoseconds since the agent began.
     pub last_request: AtomicU64,
 }
 
+struct Introduction {
+    card: Arc<Card>,
+    near: bool,
+}
+
 #[derive(Default)]
-pub(crate) struct Connection {
-    /// Two if both ends dialed at once. This worker writes only to the first, and reads both.
-    pub links: Vec<Arc<Link>>,
-    /// Whether a link has been asked for.
-    pub wanted: bool,
-    /// When to give the peer up, and why, unless that happens sooner for a better reason.
-    pub doom: Option<(Instant, String)>,
-    /// The housekeeper's ticks since the peer was last heard.
-    pub silence: u32,
+pub(super) struct Contact {
+    pub link: Option<Arc<Link>>,
+    /// Whether a dial for a link is queued or under way.
+    pub dialing: bool,
+    /// When the last one began.
+    pub dialed: Option<Instant>,
+    /// Why its last link ended, or else why the last dial failed.
+    pub trouble: Option<String>,
+    /// When to give up a worker that has only been mentioned.
+    pub expiry: Option<Instant>,
+}
+
+pub(super) fn nameless(id: WorkerId) -> String {
+    format!("of rank {}", id.rank)
 }
 
 impl Peer {
-    pub fn new(id: WorkerId) -> Self {
+    pub(super) fn new(local: &Local, id: WorkerId) -> Self {
+        let settings = &local.config.settings;
+        let terms = Terms { patience: settings.peer_timeout, reply_limit: settings.queue_limit };
         Self {
             id,
-            card: OnceLock::new(),
+            introduction: OnceLock::new(),
             departure: OnceLock::new(),
-            delivery: Mutex::new(()),
-            outbox: Outbox::default(),
-            ledger: Mutex::default(),
-            cancelled: Mutex::default(),
-            connection: Mutex::default(),
-            channels: OnceLock::new(),
-            plain: OnceLock::new(),
+            reader: Mutex::new(Some(Box::new(Assembler::new(local.pool.clone())))),
+            outbox: Outbox::new(local.id() < id, terms),
+            contact: Mutex::default(),
             linked: AtomicBool::new(false),
             costly_writes: AtomicBool::new(false),
-            heard: AtomicBool::new(false),
+            stalled: AtomicBool::new(false),
+            channels: OnceLock::new(),
+            plain: OnceLock::new(),
             last_request: AtomicU64::new(0),
         }
     }
 
+    pub(super) fn introduce(&self, card: Arc<Card>, near: bool) {
+        self.introduction.get_or_init(|| Introduction { card, near });
+        self.contact.lock().expiry = None;
+    }
+
+    pub fn card(&self) -> Option<&Arc<Card>> {
+        Some(&self.introduction.get()?.card)
+    }
+
+    /// Whether it is a member on this host.
+    pub fn is_near(&self) -> bool {
+        self.introduction.get().is_some_and(|introduction| introduction.near)
+    }
+
     pub fn name(&self) -> String {
-        self.card.get().map_or_else(|| format!("of rank {}", self.id.rank), |card| card.name.clone())
+        self.card().map_or_else(|| nameless(self.id), |card| card.name.clone())
+    }
+
+    pub fn departure(&self) -> Option<&Arc<Departure>> {
+        self.departure.get()
     }
 
     pub fn is_gone(&self) -> bool {
-        self.departure.get().is_some()
+        self.departure().is_some()
     }
 
     pub fn check_live(&self) -> Result<(), Error> {
-        self.departure.get().map_or(Ok(()), |departure| Err(Error::Lost(departure.clone())))
+        self.departure().map_or(Ok(()), |departure| Err(Error::Lost(departure.clone())))
+    }
+
+    /// Whether a link serves it now.
+    pub fn is_linked(&self) -> bool {
+        self.linked.load(SeqCst)
+    }
+
+    /// Whether one ever has.
+    pub fn has_linked(&self) -> bool {
+        self.outbox.session().has_linked()
+    }
+
+    /// Whether a write to it is a system call, and so worth sharing among messages.
+    pub fn has_costly_writes(&self) -> bool {
+        self.costly_writes.load(Relaxed)
+    }
+
+    /// The transport of its link.
+    pub fn transport(&self) -> Option<String> {
+        self.contact.lock().link.as_ref().map(|link| link.transport.clone())
     }
 }

@@ -5,43 +5,65 @@
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
+use std::time::Instant;
 
 use farcall_proto::WorkerId;
+use farcall_proto::envelope::Fault;
 use farcall_proto::refs::RefId;
 use rustc_hash::FxHashMap;
 
-use crate::Request;
+use crate::status::Activity;
 
 /// What keeps jobs in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Lane {
     /// One thread of one caller.
     Caller(WorkerId, u32),
-    /// The requests that had to wait for one value.
-    Value(RefId),
+    /// The requests of one caller that had to wait for one value.
+    Value(WorkerId, RefId),
     /// The runtime's own tasks. Their lane opens as each enters the runtime, so only one waits for Python's lock.
     Tasks,
     /// Membership callbacks, which run one at a time.
     Events,
 }
 
-pub(crate) enum Job {
-    Request(Request),
-    Task(Box<dyn FnOnce() + Send>),
-}
-
 /// The kind of place that a job needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Class {
+pub(crate) enum Class {
     User,
     Service,
+}
+
+/// A request, as the scheduler sees it.
+pub(crate) trait Work: Send {
+    fn class(&self) -> Class;
+
+    fn activity(&self) -> Activity<Instant>;
+
+    /// Runs it. It must open `lane`, which is shut behind it, even if it panics.
+    fn run(self: Box<Self>, lane: Option<Lane>);
+
+    /// Fails it without running it.
+    fn refuse(self: Box<Self>, fault: Fault);
+}
+
+pub(crate) enum Job {
+    Request(Box<dyn Work>),
+    Task(Box<dyn FnOnce() + Send>),
 }
 
 impl Job {
     fn class(&self) -> Class {
         match self {
-            Self::Request(request) if request.op().is_user() => Class::User,
-            _ => Class::Service,
+            Self::Request(work) => work.class(),
+            Self::Task(_) => Class::Service,
+        }
+    }
+
+    pub(super) fn activity(&self) -> Option<Activity<Instant>> {
+        match self {
+            Self::Request(work) => Some(work.activity()),
+            Self::Task(_) => None,
         }
     }
 }
@@ -83,25 +105,29 @@ impl Queue {
         }
     }
 
-    pub fn requests(&self) -> impl Iterator<Item = &Request> {
+    pub fn activities(&self) -> impl Iterator<Item = Activity<Instant>> {
         let jobs = self.ready.iter().flatten().map(|(_, job)| job).chain(self.behind.values().flatten());
-        jobs.filter_map(|job| if let Job::Request(request) = job { Some(request) } else { None })
+        jobs.filter_map(Job::activity)
     }
 
-    pub fn withdraw(&mut self, unwanted: impl Fn(&Request) -> bool) -> Vec<Job> {
-        let unwanted = |job: &Job| matches!(job, Job::Request(request) if unwanted(request));
+    /// Removes the requests of one class.
+    pub fn withdraw(&mut self, class: Class) -> Vec<Box<dyn Work>> {
         let mut withdrawn = Vec::new();
-        for behind in self.behind.values_mut() {
-            while let Some(at) = behind.iter().rposition(unwanted) {
-                withdrawn.extend(behind.remove(at));
+        let mut sift = |job| match job {
+            Job::Request(work) if work.class() == class => {
+                withdrawn.push(work);
+                None
             }
+            other => Some(other),
+        };
+        for behind in self.behind.values_mut() {
+            *behind = behind.drain(..).filter_map(&mut sift).collect();
         }
-        for class in 0..self.ready.len() {
-            while let Some(at) = self.ready[class].iter().rposition(|(_, job)| unwanted(job))
-                && let Some((lane, job)) = self.ready[class].remove(at)
-            {
-                withdrawn.push(job);
-                lane.into_iter().for_each(|lane| self.open(lane));
+        for (lane, job) in std::mem::take(&mut self.ready[class as usize]) {
+            match (sift(job), lane) {
+                (Some(job), _) => self.ready[class as usize].push_back((lane, job)),
+                (None, Some(lane)) => self.open(lane),
+                (None, None) => {}
             }
         }
         withdrawn

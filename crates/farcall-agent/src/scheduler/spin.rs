@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread;
 use std::time::Duration;
 
-use crate::Agent;
+use super::{Polled, Scheduler};
 
 /// How long the links must be quiet before a poller sleeps.
 pub(super) const QUIET: Duration = Duration::from_micros(200);
@@ -23,37 +23,34 @@ const RESPITE: Duration = Duration::from_millis(20);
 
 /// What an agent has learned about polling. Times are nanoseconds since it began.
 #[derive(Default)]
-pub(super) struct Habit {
+pub(super) struct History {
     crowded_until: AtomicU64,
     /// When the quiet began that last sent a poller to sleep, or zero.
     slept_on: AtomicU64,
     near: AtomicBool,
 }
 
-impl Agent {
-    fn age(&self) -> u64 {
-        self.began.elapsed().as_nanos() as u64
-    }
-
+impl Scheduler {
     /// Notes that the links have woken a thread.
     pub(super) fn note_wakening(&self) {
-        let habit = &self.scheduler.habit;
-        if let since @ 1.. = habit.slept_on.swap(0, Relaxed) {
-            habit.near.store(Duration::from_nanos(self.age() - since) < QUIET_IF_NEAR, Relaxed);
+        let history = &self.spins;
+        if let since @ 1.. = history.slept_on.swap(0, Relaxed) {
+            history.near.store(Duration::from_nanos(self.local.age() - since) < QUIET_IF_NEAR, Relaxed);
         }
     }
 }
 
 /// Paces one polling loop.
 pub(super) struct Spin<'a> {
-    agent: &'a Agent,
+    scheduler: &'a Scheduler,
+    links: &'a dyn Polled,
     quiet_since: Option<u64>,
     polls: u32,
 }
 
 impl<'a> Spin<'a> {
-    pub fn new(agent: &'a Agent) -> Self {
-        Self { agent, quiet_since: None, polls: 0 }
+    pub fn new(scheduler: &'a Scheduler, links: &'a dyn Polled) -> Self {
+        Self { scheduler, links, quiet_since: None, polls: 0 }
     }
 
     /// Yields now and then, so that a peer on the same core can run, and says whether to poll again.
@@ -63,23 +60,23 @@ impl<'a> Spin<'a> {
             return true;
         }
         self.polls += 1;
-        if !self.polls.is_multiple_of(POLLS_PER_YIELD) && !self.agent.links.has_sockets() {
+        if !self.polls.is_multiple_of(POLLS_PER_YIELD) && !self.links.has_sockets() {
             std::hint::spin_loop();
             return true;
         }
-        let (now, habit) = (self.agent.age(), &self.agent.scheduler.habit);
+        let (now, history) = (self.scheduler.local.age(), &self.scheduler.spins);
         let since = *self.quiet_since.get_or_insert(now);
-        if Duration::from_nanos(now - since) >= if habit.near.load(Relaxed) { QUIET_IF_NEAR } else { QUIET } {
-            habit.slept_on.store(since, Relaxed);
+        if Duration::from_nanos(now - since) >= if history.near.load(Relaxed) { QUIET_IF_NEAR } else { QUIET } {
+            history.slept_on.store(since, Relaxed);
             return false;
         }
-        if now < habit.crowded_until.load(Relaxed) {
+        if now < history.crowded_until.load(Relaxed) {
             return false;
         }
         thread::yield_now();
-        let back = self.agent.age();
+        let back = self.scheduler.local.age();
         if Duration::from_nanos(back - now) >= LOST_SLICE {
-            habit.crowded_until.store(back + RESPITE.as_nanos() as u64, Relaxed);
+            history.crowded_until.store(back + RESPITE.as_nanos() as u64, Relaxed);
         }
         true
     }

@@ -2,35 +2,50 @@
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, ptr, thread};
 
 use farcall_link::Wakening;
 use parking_lot::MutexGuard;
 
 use super::spin::{QUIET, Spin};
-use super::{Class, Job, Lane, PATIENCE, Scheduler, State};
-use crate::Agent;
+use super::state::{MainThread, PoolThread, Role, State, Taken};
+use super::{Class, Job, Lane, Polled, Scheduler};
 
 /// How often the standby looks. It bounds the delay of whatever nobody else notices, and each look
 /// takes about 8 µs from a busy core.
 const TICK: Duration = Duration::from_micros(300);
-/// A spare thread ends after sleeping this long.
-const RETIREMENT: Duration = Duration::from_secs(60);
 /// Jobs run in one stay in the runtime. Python's lock can take 5 ms to get back from a busy thread.
 const BATCH: usize = 64;
 /// A look that moves this many bytes has met a transfer, which is worth spinning for.
 const BULK: usize = 32 << 10;
 /// As much as Python gives its own threads.
 const STACK: usize = 8 << 20;
+/// How long after the system has refused a thread it is asked again.
+pub(super) const RETRY: Duration = Duration::from_millis(100);
+
+type Life = Box<dyn FnOnce() + Send>;
+
+/// How the pool's threads begin and end.
+pub(crate) struct Threads {
+    pub start: Box<dyn Fn(Life) -> io::Result<()> + Send + Sync>,
+    /// A spare thread ends after sleeping this long.
+    pub retirement: Duration,
+}
+
+impl Default for Threads {
+    fn default() -> Self {
+        let start = |life| thread::Builder::new().name("farcall-pool".into()).stack_size(STACK).spawn(life).map(drop);
+        Self { start: Box::new(start), retirement: Duration::from_secs(60) }
+    }
+}
 
 /// The place of the job that this thread runs.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
     scheduler: *const Scheduler,
-    pub thread: u64,
+    pub thread: PoolThread,
     pub class: Class,
 }
 
@@ -44,10 +59,6 @@ impl Place {
     }
 }
 
-pub(super) fn is_in_job(scheduler: &Scheduler) -> bool {
-    PLACE.get().is_some_and(|place| place.is_of(scheduler))
-}
-
 /// What a thread does next if there is no job for it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Next {
@@ -58,125 +69,126 @@ enum Next {
     Retire,
 }
 
-struct Taken {
-    job: Job,
-    lane: Option<Lane>,
+/// How a stay in the runtime ended.
+struct Batch {
+    /// The last job, which has not been finished.
     class: Class,
     began: Instant,
+    ran_user_function: bool,
 }
 
-impl State {
-    fn take(&mut self, thread: u64) -> Option<Taken> {
-        let class = self.runnable().filter(|_| self.may_start())?;
-        let (lane, job) = self.queue.take(class)?;
-        let began = Instant::now();
-        self.slow |= self.newest.is_some();
-        self.newest = Some((thread, began));
-        self.taken[class as usize] += 1;
-        self.running.insert(thread, if let Job::Request(request) = &job { Some(request.activity()) } else { None });
-        self.user_progress += u64::from(class == Class::User);
-        (self.jobs_begun, self.load) = (self.jobs_begun + 1, self.load + 1);
-        Some(Taken { job, lane, class, began })
+impl Scheduler {
+    pub(super) fn start_thread(&self, state: &mut State, role: Role) -> io::Result<()> {
+        state.threads_made += 1;
+        let (scheduler, thread) = (self.handle(), PoolThread { number: state.threads_made, role });
+        (self.threads.start)(Box::new(move || scheduler.live(thread)))?;
+        match role {
+            Role::Main => state.main = Some(MainThread::default()),
+            Role::Other => state.spawning = true,
+        }
+        Ok(())
     }
 
-    fn finish(&mut self, thread: u64, class: Class, began: Instant) {
-        self.taken[class as usize] -= 1;
-        self.running.remove(&thread);
-        // Time spent waiting inside farcall does not count, since others could start meanwhile.
-        let since = self.newest.take_if(|(newest, _)| *newest == thread).map_or(began, |(_, resumed)| resumed);
-        self.slow = since.elapsed() >= 2 * PATIENCE;
-    }
-}
-
-impl Agent {
     pub(super) fn add_thread(&self, state: &mut State) {
-        if state.spawning || state.stopped {
+        if state.spawning || state.stopped || state.refused.is_some() {
             return;
         }
-        state.threads_made += 1;
-        let (agent, thread) = (self.handle(), state.threads_made);
-        match thread::Builder::new().name("farcall-pool".into()).stack_size(STACK).spawn(move || agent.work(thread)) {
-            Ok(_) => state.spawning = true,
-            Err(error) => tracing::warn!("{} cannot start another thread: {error}", self.card.name),
+        if let Err(error) = self.start_thread(state, Role::Other) {
+            state.refused = Some(Instant::now());
+            self.local.alarm.ring();
+            if self.shortage.is_due() {
+                let name = self.local.name();
+                tracing::warn!("{name} cannot start another thread, and serves with those it has: {error}");
+            }
         }
     }
 
-    fn work(&self, thread: u64) {
-        let mut state = self.scheduler.state.lock();
-        state.spawning = false;
+    fn live(&self, thread: PoolThread) {
+        if let Some(links) = self.links() {
+            self.work(thread, &*links);
+        }
+        self.local.runtime.retire_thread();
+    }
+
+    fn work(&self, thread: PoolThread, links: &dyn Polled) {
+        let mut state = self.state.lock();
+        let is_main = thread.role == Role::Main;
+        let mut is_permanent = is_main && state.grant_permanence();
+        state.spawning &= is_main;
         let mut next = Next::Look;
-        while !state.stopped && next != Next::Retire {
+        while !state.stopped && (next != Next::Retire || is_permanent) {
             if let Some(taken) = state.take(thread) {
                 self.cover(&mut state);
-                drop(state);
-                let (class, began) = self.run_batch(thread, taken);
-                state = self.scheduler.state.lock();
-                state.finish(thread, class, began);
+                let batch = MutexGuard::unlocked(&mut state, || self.run_batch(thread, taken));
+                state.finish(thread, batch.class, batch.began);
+                is_permanent = is_permanent || (batch.ran_user_function && state.grant_permanence());
                 next = if state.may_start() { Next::Spin } else { Next::StandBy };
                 continue;
             }
             next = match next {
                 Next::Look | Next::Spin if state.spinner => Next::StandBy,
-                Next::Look | Next::Spin => self.poll_for_job(&mut state, next == Next::Spin),
-                Next::StandBy if state.standby.is_none() => self.stand_by(&mut state),
+                Next::Look | Next::Spin => self.poll_for_job(&mut state, links, next == Next::Spin),
+                _ if is_main => self.idle_as_main(&mut state),
+                Next::StandBy if state.standby.is_none() => self.stand_by(&mut state, links),
                 _ => self.sleep(&mut state),
             };
         }
         self.cover(&mut state);
         if state.stopped {
-            self.scheduler.poller.summon();
+            self.poller.summon();
         }
-        drop(state);
-        self.runtime.retire_thread();
     }
 
     /// Runs `first` and the jobs that follow it at once. The last is left for the caller to finish,
     /// so that it can take up its next role under the same lock.
-    fn run_batch(&self, thread: u64, first: Taken) -> (Class, Instant) {
-        let mut last = (first.class, first.began);
+    fn run_batch(&self, thread: PoolThread, first: Taken) -> Batch {
+        let mut batch = Batch { class: first.class, began: first.began, ran_user_function: false };
         let mut next = Some(first);
-        self.runtime.enter(&mut || {
+        self.local.runtime.enter(&mut || {
             for left in (0..BATCH).rev() {
                 let Some(Taken { job, lane, class, began }) = next.take() else { break };
-                last = (class, began);
-                PLACE.set(Some(Place { scheduler: &self.scheduler, thread, class }));
+                batch = Batch { class, began, ran_user_function: batch.ran_user_function || class == Class::User };
+                PLACE.set(Some(Place { scheduler: self, thread, class }));
                 self.run(job, lane);
                 PLACE.set(None);
-                let mut state = self.scheduler.state.lock();
-                let still_newest = state.newest.is_some_and(|(newest, _)| newest == thread);
-                if left > 0 && still_newest && state.runnable().is_some() {
+                let mut state = self.state.lock();
+                let still_newest = state.newest.is_some_and(|(newest, _)| newest == thread.number);
+                if left > 0 && still_newest && state.runnable(thread.role).is_some() {
                     state.finish(thread, class, began);
                     next = state.take(thread);
                     self.cover(&mut state);
                 }
             }
         });
-        last
+        batch
     }
 
     fn run(&self, job: Job, mut lane: Option<Lane>) {
-        // A request that is dropped by a panic answers its caller and opens its lane.
         let outcome = match job {
-            Job::Request(request) => catch_unwind(AssertUnwindSafe(|| self.begin(request, lane))),
+            Job::Request(work) => catch_unwind(AssertUnwindSafe(|| work.run(lane))),
             Job::Task(task) => {
-                lane.take_if(|lane| *lane == Lane::Tasks).into_iter().for_each(|lane| self.open_lane(lane));
+                if let Some(lane) = lane.take_if(|lane| *lane == Lane::Tasks) {
+                    self.open_lane(lane);
+                }
                 let outcome = catch_unwind(AssertUnwindSafe(task));
-                lane.into_iter().for_each(|lane| self.open_lane(lane));
+                if let Some(lane) = lane {
+                    self.open_lane(lane);
+                }
                 outcome
             }
         };
         if outcome.is_err() {
-            tracing::error!("a job on {} panicked", self.card.name);
+            tracing::error!("a job on {} panicked", self.local.name());
         }
     }
 
     /// Polls the links as the spinner: once, or with `spin` until they have been quiet for a while.
-    fn poll_for_job(&self, state: &mut MutexGuard<'_, State>, spin: bool) -> Next {
+    fn poll_for_job(&self, state: &mut MutexGuard<'_, State>, links: &dyn Polled, spin: bool) -> Next {
         state.spinner = true;
         self.cover(state);
-        let (mut posted, mut timer, began) = (self.scheduler.posted.load(Relaxed), Spin::new(self), Instant::now());
+        let (mut posted, mut timer, began) = (self.posted.load(Relaxed), Spin::new(self, links), Instant::now());
         let next = loop {
-            if state.runnable().is_some() || state.stopped {
+            if state.has_runnable() || state.stopped {
                 break Next::StandBy;
             }
             // A waiter reads everything anyway, and a third spinning thread takes a core from somebody.
@@ -185,11 +197,11 @@ impl Agent {
             }
             let verdict = MutexGuard::unlocked(state, || {
                 for _ in 0..64 {
-                    let moved = self.poll_links(!spin);
+                    let moved = links.poll(!spin);
                     if !spin {
                         return Some(if moved >= BULK { Next::Spin } else { Next::StandBy });
                     }
-                    if std::mem::replace(&mut posted, self.scheduler.posted.load(Relaxed)) != posted {
+                    if std::mem::replace(&mut posted, self.posted.load(Relaxed)) != posted {
                         break;
                     }
                     if !timer.go_on(moved > 0) {
@@ -203,25 +215,25 @@ impl Agent {
             }
         };
         (state.spinner, state.rearm) = (false, true);
-        if state.runnable().is_some() { Next::StandBy } else { next }
+        if state.has_runnable() { Next::StandBy } else { next }
     }
 
     /// Looks once a tick for as long as there is load, or until there is a job that may start.
-    fn stand_by(&self, state: &mut MutexGuard<'_, State>) -> Next {
+    fn stand_by(&self, state: &mut MutexGuard<'_, State>, links: &dyn Polled) -> Next {
         state.standby = Some(thread::current());
         self.cover(state);
+        let has_job = |state: &State| state.runnable(Role::Other).is_some();
+        let startable = |state: &State| state.stopped || (!state.spinner && has_job(state) && state.may_start());
         let next = loop {
             let load = state.load;
             MutexGuard::unlocked(state, || thread::park_timeout(TICK));
-            let startable =
-                |state: &State| state.stopped || (!state.spinner && state.runnable().is_some() && state.may_start());
             let look = !state.is_polled() && !startable(state);
-            let moved = if look { MutexGuard::unlocked(state, || self.poll_links(true)) } else { 0 };
+            let moved = if look { MutexGuard::unlocked(state, || links.poll(true)) } else { 0 };
             if startable(state) {
                 break Next::StandBy;
             } else if moved >= BULK && state.may_start() {
                 break Next::Spin;
-            } else if state.load == load && moved == 0 && state.runnable().is_none() {
+            } else if state.load == load && moved == 0 && !has_job(state) {
                 break Next::Sleep;
             }
         };
@@ -232,7 +244,7 @@ impl Agent {
     fn sleep(&self, state: &mut MutexGuard<'_, State>) -> Next {
         state.sleepers += 1;
         self.cover(state);
-        let wakening = MutexGuard::unlocked(state, || self.scheduler.poller.sleep(RETIREMENT));
+        let wakening = MutexGuard::unlocked(state, || self.poller.sleep(self.threads.retirement));
         state.sleepers -= 1;
         match wakening {
             Wakening::Rang => {
@@ -243,5 +255,21 @@ impl Agent {
             Wakening::Nothing => return if state.sleepers > 1 { Next::Retire } else { Next::Sleep },
         }
         Next::Look
+    }
+
+    /// The bell wakes any sleeper, so the main thread waits apart from it, where it can be woken by name.
+    fn idle_as_main(&self, state: &mut MutexGuard<'_, State>) -> Next {
+        if let Some(main) = &mut state.main {
+            main.idle = Some(thread::current());
+        }
+        self.cover(state);
+        // A refusal in `cover` may have made a job this thread's.
+        if state.runnable(Role::Main).is_none() {
+            MutexGuard::unlocked(state, thread::park);
+        }
+        if let Some(main) = &mut state.main {
+            main.idle = None;
+        }
+        Next::Sleep
     }
 }

@@ -14,7 +14,6 @@ use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -30,16 +29,6 @@ use crate::Plugin;
 use crate::fork::Private;
 use ring::{Consumer, Producer};
 use segment::{Half, Segment};
-
-/// Equal for processes that can reach each other's abstract sockets: those that share a kernel and a
-/// network namespace. Unique if that cannot be told.
-pub fn host_id() -> String {
-    let id = || -> io::Result<String> {
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        Ok(format!("{}/{}", boot.trim(), std::fs::metadata("/proc/thread-self/ns/net")?.ino()))
-    };
-    id().unwrap_or_else(|_| format!("{:x}", u128::from_le_bytes(crate::random())))
-}
 
 /// The shared-memory transport.
 #[derive(Clone, Copy, Debug)]
@@ -96,8 +85,12 @@ fn unanswered(error: Errno) -> io::Error {
 fn receive_memory(socket: &UnixStream) -> io::Result<OwnedFd> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)
+    let received = net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)
         .map_err(unanswered)?;
+    // This is how Linux says that it had no descriptor to give.
+    if received.flags.contains(net::ReturnFlags::CTRUNC) {
+        return Err(Errno::MFILE.into());
+    }
     let memory = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
         _ => None,

@@ -33,6 +33,9 @@ pub struct Tcp {
 }
 
 impl Tcp {
+    /// Its registered name.
+    pub const NAME: &str = "tcp";
+
     /// A transport that listens and advertises as `network` says.
     pub fn new(network: Network) -> Self {
         Self { network, tls: None }
@@ -58,7 +61,7 @@ impl Tcp {
 
 impl Plugin for Tcp {
     fn name(&self) -> &str {
-        "tcp"
+        Self::NAME
     }
 
     fn priority(&self) -> i32 {
@@ -80,6 +83,7 @@ impl Transport for Tcp {
         for &candidate in &candidates {
             match dial(candidate, limit / candidates.len() as u32) {
                 Ok(stream) => return self.tls.as_ref().map_or(Ok(stream.clone()), |tls| tls.dial(stream)),
+                Err(error) if crate::is_shortage(&error) => return Err(error),
                 Err(error) => failures.push(io::Error::new(error.kind(), format!("{candidate}: {error}"))),
             }
         }

@@ -4,6 +4,7 @@
 mod address;
 mod certificates;
 mod channels;
+mod host;
 mod outbox;
 mod poller;
 mod pool;

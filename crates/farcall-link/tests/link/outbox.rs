@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-use farcall_link::{Part, Ticket};
+use farcall_link::{Part, Pumped, Ticket};
 use farcall_proto::credit::{Credit, Ledger};
 use farcall_proto::limits::{BUDGET, FRAME, OPEN_MESSAGES};
 use proptest::collection::vec;
@@ -73,7 +73,9 @@ impl Callee {
 
     fn start(&mut self, rig: &Rig) -> bool {
         let Some(cost) = self.waiting.pop_front() else { return false };
-        self.ledger.start(cost).into_iter().for_each(|grant| rig.outbox.refund(grant));
+        if let Some(grant) = self.ledger.start(cost) {
+            rig.refund(grant);
+        }
         true
     }
 }
@@ -134,7 +136,8 @@ fn play(steps: &[Step]) {
     assert_eq!(arrived, Vec::from_iter(0..next as u32));
     for message in &rig.stream.0.lock().arrived {
         let id = rig::id(message) as usize;
-        assert!(message.parts.iter().eq(sources[id].iter().map(|source| &source.expected)), "message {id} differs");
+        let expected = sources[id].iter().map(|source| &source.expected[..]);
+        assert!(message.parts.iter().map(|part| &part[..]).eq(expected), "message {id} differs");
     }
 }
 
@@ -206,9 +209,9 @@ fn a_request_without_credit_holds_up_only_its_own_lane() {
     }
     assert_eq!(rig.drain(), [0, 1, 4, 5]);
     assert!(rig.outbox.backlog() > 0 && !rig.outbox.wants_to_write());
-    rig.outbox.refund(half);
+    rig.refund(half);
     assert_eq!(rig.drain()[4..], [2, 3]);
-    rig.outbox.refund(oversized);
+    rig.refund(oversized);
     assert_eq!(rig.drain()[6..], [6]);
 }
 
@@ -231,7 +234,7 @@ fn a_ticket_may_be_dropped_while_another_thread_writes() {
     });
     assert_eq!(rig.drain().len(), 40);
     let wire = rig.stream.0.lock();
-    assert!(wire.arrived.iter().all(|message| message.parts[0] == pattern(2 * FRAME, rig::id(message) as usize)));
+    assert!(wire.arrived.iter().all(|message| *message.parts[0] == pattern(2 * FRAME, rig::id(message) as usize)));
 }
 
 #[test]
@@ -239,7 +242,7 @@ fn messages_wait_for_the_first_stream() {
     let rig = Rig::detached();
     rig.push_owned(0, 10, 1, None);
     rig.push_owned(1, 2 * FRAME, 1, None);
-    assert_eq!(rig.outbox.pump().unwrap(), (false, false));
+    assert_eq!(rig.outbox.pump().unwrap(), Pumped::default());
     assert!(rig.attach() && !rig.attach());
     assert_eq!(rig.drain(), [0, 1]);
 }
@@ -250,19 +253,19 @@ fn bytes_that_the_stream_holds_back_count_as_unwritten() {
     rig.push_owned(0, 10, 0, None);
     rig.stream.0.lock().allowance = usize::MAX;
     rig.stream.0.lock().holds_back = true;
-    assert!(rig.outbox.pump().unwrap() == (true, true) && rig.outbox.backlog() > 0);
+    assert!(rig.outbox.pump().unwrap() == Pumped { wrote: true, more: true, room: false } && rig.outbox.backlog() > 0);
     rig.stream.0.lock().holds_back = false;
-    assert!(rig.outbox.pump().unwrap() == (false, false) && rig.outbox.backlog() == 0);
+    assert!(rig.outbox.pump().unwrap() == Pumped::default() && rig.outbox.backlog() == 0);
 }
 
 #[test]
-fn a_closed_outbox_lets_go_of_everything() {
+fn an_ended_session_lets_go_of_everything() {
     let (rig, bytes) = (Rig::new(), pattern(2 * FRAME, 0));
     let ticket = rig.push(0, vec![bytes.as_slice().into()], 1, None).unwrap();
     rig.pump(100);
     rig.stream.0.lock().broken = true;
     assert_eq!(rig.outbox.pump().unwrap_err().kind(), ErrorKind::BrokenPipe);
-    rig.outbox.close();
+    drop(rig.outbox.session().end());
     assert!(rig.push(1, vec![bytes.as_slice().into()], 1, None).is_none() && !rig.attach());
-    assert_eq!((ticket.left(), rig.outbox.backlog(), rig.outbox.pump().unwrap()), (0, 0, (false, false)));
+    assert_eq!((ticket.left(), rig.outbox.backlog(), rig.outbox.pump().unwrap()), (0, 0, Pumped::default()));
 }

@@ -20,13 +20,13 @@ fn a_stream_is_reported_while_it_is_ready_and_watched() {
     let (poller, (near, mut far)) = (Poller::new().unwrap(), UnixStream::pair().unwrap());
     poller.add(near.as_fd(), 7).unwrap();
     assert_eq!(reported(&poller), []);
-    poller.watch_writes(near.as_fd(), 7, true);
+    poller.report_writable(near.as_fd(), 7, true);
     assert_eq!(reported(&poller), [(7, true)]);
-    poller.watch_writes(near.as_fd(), 7, false);
+    poller.report_writable(near.as_fd(), 7, false);
     far.write_all(b"x").unwrap();
     assert_eq!([reported(&poller), reported(&poller)], [[(7, false)]; 2]);
     poller.remove(near.as_fd());
-    poller.watch_writes(near.as_fd(), 7, true);
+    poller.report_writable(near.as_fd(), 7, true);
     assert_eq!(reported(&poller), []);
 }
 
@@ -46,14 +46,14 @@ fn the_bell_rings_once_for_each_arming_even_for_earlier_input() {
 }
 
 #[test]
-fn a_summons_or_a_nudge_waits_for_the_next_sleeper() {
+fn a_summons_or_an_interruption_waits_for_the_next_sleeper() {
     let (poller, start) = (Poller::new().unwrap(), Instant::now());
     for _ in 0..2 {
         poller.summon();
         poller.summon();
         assert_eq!([poller.sleep(PATIENCE), poller.sleep(Duration::ZERO)], [Wakening::Summoned, Wakening::Nothing]);
-        poller.nudge();
-        poller.doze(PATIENCE);
+        poller.interrupt();
+        poller.await_stream(PATIENCE);
     }
     assert!(start.elapsed() < PATIENCE);
 }

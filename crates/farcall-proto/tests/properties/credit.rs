@@ -38,7 +38,7 @@ proptest! {
                 },
             }
         }
-        prop_assert_eq!(queued, []);
+        prop_assert!(queued.is_empty(), "never admitted: {queued:?}");
     }
 
     #[test]

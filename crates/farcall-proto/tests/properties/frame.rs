@@ -1,31 +1,76 @@
-use farcall_proto::frame::{Assembler, Message, head, header};
+use std::cell::RefCell;
+
+use farcall_proto::frame::{Assembler, Fate, HEADER, Header, Kind, Memory, Message, Target, head};
 use farcall_proto::{Violation, decode, limits};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-/// Feeds `bytes` in reads of the sizes in `reads`, over and over.
-fn assemble(
-    mut bytes: &[u8],
-    reads: &[usize],
-    mut take: impl FnMut(usize) -> Option<Vec<u8>>,
-) -> Result<Vec<Message<Vec<u8>>>, Violation> {
-    let (mut assembler, mut messages, mut reads) = (Assembler::default(), Vec::new(), reads.iter().cycle());
-    while !bytes.is_empty() {
-        let target = assembler.target();
-        assert!(!target.is_empty());
-        let count = target.len().min(bytes.len()).min(*reads.next().unwrap());
-        target[..count].copy_from_slice(bytes.split_off(..count).unwrap());
-        messages.extend(assembler.advance(count, &mut take)?);
+/// The longest buffer that [`Modest`] gives.
+const MOST: usize = 32 << 10;
+
+/// Memory that notes each length that it is asked for.
+struct Modest<'a>(&'a RefCell<Vec<usize>>);
+
+impl Memory for Modest<'_> {
+    type Buffer = Vec<u8>;
+
+    fn for_head(&mut self, length: usize) -> Option<Vec<u8>> {
+        self.0.borrow_mut().push(length);
+        (length <= MOST).then(|| vec![0; length])
     }
-    Ok(messages)
+
+    fn for_part(&mut self, _: &[u8], _: usize, length: usize) -> Option<Vec<u8>> {
+        self.for_head(length)
+    }
 }
 
-fn modest(length: usize) -> Option<Vec<u8>> {
-    (length <= 1 << 20).then(|| vec![0; length])
+type Outcome = Result<Vec<Message<Vec<u8>>>, Violation>;
+
+/// Feeds `bytes` in reads of the sizes in `reads`, over and over. Also gives the lengths that were asked for.
+fn feed(mut bytes: &[u8], reads: &[usize]) -> (Outcome, Vec<usize>) {
+    let asked = RefCell::default();
+    let (mut assembler, mut messages, mut reads) = (Assembler::new(Modest(&asked)), Vec::new(), reads.iter().cycle());
+    while !bytes.is_empty() {
+        let most = bytes.len().min(*reads.next().unwrap());
+        let count = match assembler.target() {
+            Target::Fill(target) => std::io::Read::read(&mut &bytes[..most], target).unwrap(),
+            Target::Skip(length) => length.min(most),
+            Target::Wait(_) => break,
+        };
+        assert!(count > 0);
+        bytes = &bytes[count..];
+        match assembler.advance(count) {
+            Ok(message) => messages.extend(message),
+            Err(violation) => return (Err(violation), asked.take()),
+        }
+    }
+    (Ok(messages), asked.take())
+}
+
+fn assemble(bytes: &[u8], reads: &[usize]) -> Outcome {
+    feed(bytes, reads).0
+}
+
+fn fates(bytes: &[u8]) -> Vec<(Fate, usize)> {
+    assemble(bytes, &[999]).unwrap().iter().map(|message| (message.fate, message.parts.len())).collect()
+}
+
+fn frame_of(kind: Kind, stream: u32, bytes: &[u8]) -> Vec<u8> {
+    [&Header { kind, length: bytes.len(), stream, read: 0 }.encode(), bytes].concat()
 }
 
 fn frame(stream: u32, bytes: &[u8]) -> Vec<u8> {
-    [&header(bytes.len(), stream), bytes].concat()
+    frame_of(Kind::Data, stream, bytes)
+}
+
+/// A header that [`Header::encode`] may not be able to give.
+fn raw_header(length: u64, kind: u8) -> [u8; HEADER] {
+    u128::from(length | u64::from(kind) << 24).to_le_bytes()
+}
+
+/// A message with parts of these lengths, and no seal.
+fn message(lengths: &[usize]) -> Vec<u8> {
+    [head(&0u8, lengths.iter().map(|&length| length as u64)), vec![7; lengths.iter().sum()]].concat()
 }
 
 fn part() -> impl Strategy<Value = Vec<u8>> {
@@ -36,15 +81,10 @@ fn words(low: u64, high: u64) -> [u8; 8] {
     (high << 32 | low).to_le_bytes()
 }
 
-/// What was refused, and the buffers that were asked for first.
+/// What breach was found, and the buffers that were asked for first.
 fn refusal(bytes: &[u8]) -> (&'static str, Vec<usize>) {
-    let mut asked = Vec::new();
-    let take = |length| {
-        asked.push(length);
-        modest(length)
-    };
-    match assemble(bytes, &[usize::MAX], take) {
-        Err(Violation::Limit { what, .. } | Violation::Malformed(what)) => (what, asked),
+    match feed(bytes, &[usize::MAX]) {
+        (Err(Violation::Limit { what, .. } | Violation::Malformed(what)), asked) => (what, asked),
         other => panic!("not refused: {other:?}"),
     }
 }
@@ -79,7 +119,7 @@ proptest! {
                 streams[stream].pop();
             }
         }
-        let received = assemble(&wire, &reads, modest)?;
+        let received = assemble(&wire, &reads)?;
         prop_assert_eq!(received.len(), sent.len());
         for (message, index) in received.iter().zip(order) {
             prop_assert_eq!(&decode::<Vec<u8>>(message.envelope(), "envelope")?, &sent[index].0);
@@ -90,22 +130,30 @@ proptest! {
 
     #[test]
     fn garbage_has_the_same_outcome_however_it_is_read(
-        frames in vec((0..3u32, vec(prop_oneof![12 => Just(0u8), 2 => 0..9u8, 1 => any::<u8>()], 1..20)), 0..12),
+        frames in vec(
+            (
+                prop_oneof![8 => Just(Kind::Data), 1 => Just(Kind::Withdraw)],
+                0..3u32,
+                vec(prop_oneof![8 => Just(0u8), 2 => 0..9u8, 1 => any::<u8>()], 1..20),
+            ),
+            0..12,
+        ),
         tail in vec(any::<u8>(), 0..20),
         reads in vec(1..20usize, 1..8),
     ) {
-        let wire: Vec<u8> = frames.iter().flat_map(|(stream, bytes)| frame(*stream, bytes)).chain(tail).collect();
-        let outcome = |reads| format!("{:?}", assemble(&wire, reads, modest));
+        let frames = frames.iter().flat_map(|(kind, stream, bytes)| frame_of(*kind, *stream, bytes));
+        let wire: Vec<u8> = frames.chain(tail).collect();
+        let outcome = |reads| format!("{:?}", assemble(&wire, reads));
         prop_assert_eq!(outcome(&reads), outcome(&[usize::MAX]));
     }
 
     #[test]
-    fn a_length_past_its_limit_is_refused_before_memory_is_taken(excess in prop_oneof![Just(1), 1..1u64 << 31]) {
-        prop_assert_eq!(refusal(&words(limits::FRAME as u64 + excess, 0)), ("a frame size", vec![]));
+    fn a_length_past_its_limit_is_refused_before_memory_is_taken(excess in prop_oneof![Just(1), 1..1u64 << 23]) {
+        prop_assert_eq!(refusal(&raw_header(limits::FRAME as u64 + excess, 0)), ("a frame size", vec![]));
         prop_assert_eq!(refusal(&frame(0, &words(limits::ENVELOPE + excess, 0))), ("an envelope size", vec![]));
-        prop_assert_eq!(refusal(&frame(0, &words(0, limits::PARTS + excess))), ("a part count", vec![]));
-        for parts in [[limits::MESSAGE - 24, excess], [excess, excess.wrapping_neg()]] {
-            prop_assert_eq!(refusal(&frame(0, &head(&(), parts.into_iter()))), ("a message size", vec![16]));
+        prop_assert_eq!(refusal(&frame(0, &words(1, limits::PARTS + excess))), ("a part count", vec![]));
+        for parts in [[limits::MESSAGE - 25, excess], [excess, excess.wrapping_neg()]] {
+            prop_assert_eq!(refusal(&frame(0, &head(&0u8, parts.into_iter()))), ("a message size", vec![17]));
         }
     }
 }
@@ -113,18 +161,40 @@ proptest! {
 #[test]
 fn one_open_message_too_many_is_refused() {
     let opened = |count: usize| (0..count as u32).flat_map(|stream| frame(stream, &[0])).collect::<Vec<u8>>();
-    assert!(assemble(&opened(limits::OPEN_MESSAGES), &[9], modest).is_ok());
+    assert!(assemble(&opened(limits::OPEN_MESSAGES), &[9]).is_ok());
     assert_eq!(refusal(&opened(limits::OPEN_MESSAGES + 1)).0, "a count of open messages");
 }
 
 #[test]
-fn a_frame_that_is_empty_or_outruns_its_message_is_refused() {
-    assert_eq!(refusal(&words(0, 0)).0, "frame: it is empty");
-    assert_eq!(refusal(&frame(0, &[0; 9])).0, "frame: it runs past its message");
+fn each_breach_of_the_format_is_named() {
+    let bad_seal = [message(&[limits::SMALL as usize]), vec![2]].concat();
+    let breaches = [
+        (raw_header(0, 0).to_vec(), "frame: it is empty"),
+        (raw_header(1, 1).to_vec(), "frame: an acknowledgement has bytes"),
+        (raw_header(1, 3).to_vec(), "frame: its kind is unknown"),
+        (frame(0, &words(0, 0)), "envelope: it is empty"),
+        (frame(0, &[message(&[]), vec![0]].concat()), "frame: it runs past its message"),
+        (frame(0, &bad_seal), "message: its seal is unknown"),
+        (frame_of(Kind::Withdraw, 0, &[]), "frame: it withdraws a message before its head"),
+        (frame_of(Kind::Withdraw, 0, &message(&[1])[..16]), "frame: it withdraws a message before its head"),
+    ];
+    for (wire, breach) in breaches {
+        assert_eq!(refusal(&wire).0, breach);
+    }
 }
 
 #[test]
-fn memory_that_cannot_be_had_is_an_error() {
-    let wire = frame(0, &head(&(), [1 << 30].into_iter()));
-    assert_eq!(assemble(&wire, &[9], modest).err(), Some(Violation::Memory(1 << 30)));
+fn a_message_with_no_memory_for_a_part_is_skipped_and_the_next_arrives() {
+    let refused = [message(&[5, MOST + 1, 5]), vec![1]].concat();
+    let wire =
+        [frame(0, &refused[..100]), frame(1, &message(&[3])), frame(0, &refused[100..]), frame(0, &message(&[]))];
+    assert_eq!(fates(&wire.concat()), [(Fate::Whole, 1), (Fate::Refused, 0), (Fate::Whole, 0)]);
+}
+
+#[test]
+fn a_message_is_withdrawn_by_a_frame_or_by_its_seal() {
+    let large = message(&[limits::SMALL as usize]);
+    let sealed = |seal| frame(0, &[large.as_slice(), &[seal]].concat());
+    let wire = [frame(0, &large[..100]), frame_of(Kind::Withdraw, 0, &[]), sealed(0), sealed(1)];
+    assert_eq!(fates(&wire.concat()), [(Fate::Withdrawn, 0), (Fate::Withdrawn, 0), (Fate::Whole, 1)]);
 }

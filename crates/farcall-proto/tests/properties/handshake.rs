@@ -1,6 +1,10 @@
+use std::time::Duration;
+
 use farcall_proto::handshake::{
-    Hello, Nonce, PREAMBLE, Purpose, Refusal, Secret, Standing, Transcript, VERSION, Verdict, step, step_length,
+    Hello, Nonce, PREAMBLE, Purpose, Refusal, Response, Secret, Standing, Transcript, VERSION, Verdict, step,
+    step_length,
 };
+use farcall_proto::session::Bookmark;
 use farcall_proto::{Violation, decode, limits};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -8,6 +12,8 @@ use proptest::sample::Index;
 
 use crate::common::card;
 use crate::worker;
+
+const BOOKMARK: Bookmark = Bookmark { serial: 2, read: 1000, patience: Duration::from_secs(60) };
 
 /// What one end believes about a link.
 #[derive(Clone, Debug)]
@@ -44,9 +50,9 @@ proptest! {
         prop_assert_eq!(step_length(preamble(&sent), limits::HANDSHAKE), Ok(sent.len() - PREAMBLE));
         let dialer = end.transcript();
         let acceptor = End { hello: decode(&sent[PREAMBLE..], "hello")?, ..end }.transcript();
-        prop_assert!(acceptor.is_proven(&dialer.prove()));
-        prop_assert_eq!(dialer.judge(acceptor.verdict(None)), Ok(()));
-        prop_assert_eq!(dialer.judge(acceptor.verdict(Some(Refusal::Lost))), Err(Refusal::Lost));
+        prop_assert!(acceptor.is_proven(&dialer.respond(Some(BOOKMARK))));
+        prop_assert_eq!(dialer.judge(acceptor.verdict(Ok(Some(BOOKMARK)))), Ok(Some(BOOKMARK)));
+        prop_assert_eq!(dialer.judge(acceptor.verdict(Err(Refusal::Lost))), Err(Refusal::Lost));
     }
 
     #[test]
@@ -66,25 +72,44 @@ proptest! {
         for change in changes {
             let mut other = end.clone();
             change(&mut other);
-            prop_assert!(!end.transcript().is_proven(&other.transcript().prove()));
-            prop_assert_eq!(end.transcript().judge(other.transcript().verdict(None)), Err(Refusal::Unproven));
+            prop_assert!(!end.transcript().is_proven(&other.transcript().respond(None)));
+            prop_assert_eq!(end.transcript().judge(other.transcript().verdict(Ok(None))), Err(Refusal::Unproven));
         }
     }
 
     #[test]
     fn a_proof_serves_for_no_other_role_or_verdict(end in end(0)) {
         let link = end.transcript();
-        prop_assert!(!link.is_proven(&link.verdict(None).proof));
-        for proof in [link.prove(), link.verdict(Some(Refusal::NotReady)).proof, [0; 32]] {
-            prop_assert_eq!(link.judge(Verdict { refusal: None, proof }), Err(Refusal::Unproven));
+        let reflected = Response { bookmark: None, proof: link.verdict(Ok(None)).proof };
+        prop_assert!(!link.is_proven(&reflected));
+        for proof in [link.respond(None).proof, link.verdict(Err(Refusal::NotReady)).proof, [0; 32]] {
+            prop_assert_eq!(link.judge(Verdict { outcome: Ok(None), proof }), Err(Refusal::Unproven));
         }
-        prop_assert_eq!(link.verdict(Some(Refusal::Unproven)).proof, [0; 32]);
+        prop_assert_eq!(link.verdict(Err(Refusal::Unproven)).proof, [0; 32]);
+    }
+
+    #[test]
+    fn both_proofs_cover_their_bookmarks(end in end(0)) {
+        let link = end.transcript();
+        let (response, verdict) = (link.respond(Some(BOOKMARK)), link.verdict(Ok(Some(BOOKMARK))));
+        let others = [
+            None,
+            Some(Bookmark { serial: 3, ..BOOKMARK }),
+            Some(Bookmark { read: 999, ..BOOKMARK }),
+            Some(Bookmark { patience: Duration::ZERO, ..BOOKMARK }),
+        ];
+        for bookmark in others {
+            let (response, verdict) = (Response { bookmark, ..response }, Verdict { outcome: Ok(bookmark), ..verdict });
+            prop_assert!(!link.is_proven(&response));
+            prop_assert_eq!(link.judge(verdict), Err(Refusal::Unproven));
+        }
     }
 
     #[test]
     fn the_secret_is_in_no_step_card_or_log(end in end(8)) {
         let (link, secret) = (end.transcript(), Secret::new(end.secret.clone()));
-        let steps = [step(&end.hello), step(&Some(end.challenge)), step(&link.prove()), step(&link.verdict(None))];
+        let (response, verdict) = (link.respond(None), link.verdict(Ok(None)));
+        let steps = [step(&end.hello), step(&Some(end.challenge)), step(&response), step(&verdict)];
         let seen = [steps.concat(), secret.seal(&card(worker(0), None))].concat();
         prop_assert!(!end.secret.windows(8).any(|piece| seen.windows(8).any(|bytes| bytes == piece)));
         prop_assert_eq!(format!("{secret:?}"), "Secret(..)");

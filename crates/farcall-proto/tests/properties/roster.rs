@@ -125,5 +125,8 @@ fn each_refusal_names_its_cause() {
     }
     assert_eq!(group.admit(&member, Member(1)), Ok(false));
     group.close();
-    assert_eq!(group.admit(&member, Member(1)), Err(Refusal::OtherGroup));
+    let restarted = card(WorkerId { rank: 1, incarnation: 2 }, SIZE);
+    assert_eq!(group.admit(&restarted, Joining(None)), Err(Refusal::OtherGroup));
+    // A member may still resume its session.
+    assert_eq!(group.admit(&member, Member(1)), Ok(false));
 }

@@ -3,20 +3,20 @@
 use std::time::Duration;
 
 use farcall_proto::card::Card;
-use farcall_proto::handshake::{Purpose, Refusal};
+use farcall_proto::handshake::Refusal;
 
-use super::{Setback, group_just_left};
-use crate::group::Directory;
+use super::{Rendezvous, Setback, group_just_left};
+use crate::Error;
+use crate::group::store::{Directory, Foreign};
 use crate::net::DialError;
-use crate::{Agent, Error};
 
 /// How long a worker may take to say that it is alive.
 const PROBE: Duration = Duration::from_secs(3);
 
-impl Agent {
+impl Rendezvous {
     /// An obstacle that the last group may have left behind is waited out, and any other is an error.
     pub(super) fn obstacle(&self, error: &DialError, them: &str) -> Setback {
-        let text = error.explain(&self.card, them);
+        let text = error.explain(&self.local.card, them);
         if group_just_left().is_some() {
             Setback::Waiting(format!("the last group to end ({text})"))
         } else {
@@ -25,7 +25,7 @@ impl Agent {
     }
 
     pub(super) fn taken_by(&self, holder: Card) -> Setback {
-        let size_differs = holder.size != self.card.size;
+        let size_differs = holder.size != self.local.card.size;
         let refusal = if size_differs { Refusal::Size(holder.size) } else { Refusal::Taken(Box::new(holder.clone())) };
         self.obstacle(&DialError::Refused(refusal), &holder.name)
     }
@@ -45,7 +45,10 @@ impl Agent {
     }
 
     pub(super) fn probe(&self, card: &Card) -> Result<(), DialError> {
-        self.dial(card, &Purpose::Probe, PROBE).map(drop)
+        if self.network.has_gone(card.id) {
+            return Err(DialError::Absent(format!("{} has gone", card.name)));
+        }
+        self.network.probe(card, PROBE)
     }
 
     fn judge(&self, card: &Card, answer: Result<(), DialError>) -> Result<bool, Setback> {
@@ -54,9 +57,10 @@ impl Agent {
             Err(error @ (DialError::Refused(Refusal::Unproven) | DialError::Incompatible(_))) => {
                 Err(self.obstacle(&error, &card.name))
             }
-            Err(DialError::Silent(text)) if self.began.elapsed() < self.config.settings.peer_timeout => {
+            Err(DialError::Silent(text)) if self.local.began.elapsed() < self.local.config.settings.peer_timeout => {
                 Err(Setback::Waiting(format!("an answer from the last holder of rank {} ({text})", card.id.rank)))
             }
+            Err(DialError::Short(text)) => Err(Setback::Waiting(format!("descriptors or memory ({text})"))),
             Err(_) => Ok(false),
         }
     }
@@ -66,11 +70,11 @@ impl Agent {
     pub(super) fn claim(&self, directory: &Directory, key: &str) -> Result<(), Setback> {
         let entry = directory.read(key)?;
         match entry.card {
-            Some((card, true)) if card.id == self.id() => return Ok(()),
+            Some((card, true)) if card.id == self.local.id() => return Ok(()),
             Some((card, true)) if self.holds_its_place(&card)? => return Err(self.taken_by(card)),
             _ => {}
         }
-        match directory.replace(key, entry.raw.as_deref(), &self.card)? {
+        match directory.replace(key, entry.raw.as_deref(), &self.local.card)? {
             true => Ok(()),
             false => Err(Setback::Waiting(format!("its turn at {key}"))),
         }
@@ -80,17 +84,37 @@ impl Agent {
     pub(super) fn anchor(&self, directory: &Directory) -> Result<Option<Card>, Setback> {
         let entry = directory.read(&Directory::rank_key(0))?;
         match (entry.card, entry.foreign) {
-            (_, Some(violation)) => {
-                Err(Error::Start(format!("{} cannot join rank 0: {violation}", self.card.name)).into())
-            }
+            (_, Some(foreign)) => self.check_version(0, foreign).map(|()| None),
             (Some((card, true)), _) => Ok(Some(card)),
             (Some((card, false)), _) => self.is_alive(&card).map(|_| None),
             (None, None) => Ok(None),
         }
     }
 
-    /// Whether this is a worker that has been declared gone.
-    pub(super) fn has_gone(&self, card: &Card) -> bool {
-        self.card_of(card.id).is_some() && self.check_member(card.id).is_err()
+    /// Fails if a worker of another version holds one of `ranks`.
+    pub(super) fn check_versions(
+        &self,
+        directory: &Directory,
+        ranks: impl IntoIterator<Item = u32>,
+    ) -> Result<(), Setback> {
+        for rank in ranks {
+            if let Some(foreign) = directory.read(&Directory::rank_key(rank))?.foreign {
+                self.check_version(rank, foreign)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails unless the entry was left by a worker that is no longer there.
+    fn check_version(&self, rank: u32, Foreign { violation, card }: Foreign) -> Result<(), Setback> {
+        match card.map(|card| self.network.probe_foreign(&card, PROBE)) {
+            Some(Err(DialError::Absent(_) | DialError::Silent(_))) => Ok(()),
+            _ => Err(Error::Start(format!("{} cannot join rank {rank}: {violation}", self.local.name())).into()),
+        }
+    }
+
+    /// Whether the worker of `card` is or has been a member here.
+    pub(super) fn knows(&self, card: &Card) -> bool {
+        self.network.find(card.id).is_some_and(|peer| peer.card().is_some())
     }
 }

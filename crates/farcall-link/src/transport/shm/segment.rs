@@ -49,7 +49,7 @@ impl Segment {
         // SAFETY: the kernel chooses an unused address, and the advice concerns only forked children.
         unsafe {
             let start = mm::mmap(ptr::null_mut(), SIZE, access, MapFlags::SHARED, &memory, 0)?;
-            let segment = Self { start: start.cast(), generation: fork::watch() };
+            let segment = Self { start: start.cast(), generation: fork::count_forks() };
             mm::madvise(start, SIZE, Advice::LinuxDontFork)?;
             Ok(Arc::new(segment))
         }

@@ -4,26 +4,26 @@ use std::cell::UnsafeCell;
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use farcall_link::transport::Stream;
-use farcall_link::{Outbox, Part, Pool, Ticket};
-use farcall_proto::credit::Credit;
-use farcall_proto::frame::{self, Assembler, Message};
+use farcall_link::{Buffer, Outbox, Part, Pool, Ticket};
+use farcall_proto::credit::{Credit, WindowId};
+use farcall_proto::frame::{self, Assembler, Message, Target};
 use farcall_proto::layout::Runs;
+use farcall_proto::session::{Bookmark, Label, Role, Terms};
 use parking_lot::Mutex;
 
 use crate::pattern;
 
-#[derive(Default)]
 pub struct Wire {
     pub allowance: usize,
     pub holds_back: bool,
     pub broken: bool,
-    assembler: Assembler<Vec<u8>>,
-    pub arrived: Vec<Message<Vec<u8>>>,
+    assembler: Assembler<Pool>,
+    pub arrived: Vec<Message<Buffer>>,
 }
 
-#[derive(Default)]
 pub struct Metered(pub Mutex<Wire>);
 
 impl Stream for Metered {
@@ -39,9 +39,10 @@ impl Stream for Metered {
         let before = wire.allowance;
         for mut bytes in slices.iter().map(|slice| &**slice) {
             while !bytes.is_empty() && wire.allowance > 0 {
-                let count = io::Read::read(&mut &bytes[..bytes.len().min(wire.allowance)], wire.assembler.target())?;
+                let Target::Fill(target) = wire.assembler.target() else { panic!("the pool gave no memory") };
+                let count = io::Read::read(&mut &bytes[..bytes.len().min(wire.allowance)], target)?;
                 (bytes, wire.allowance) = (&bytes[count..], wire.allowance - count);
-                wire.arrived.extend(wire.assembler.advance(count, &mut |length| Some(vec![0; length])).unwrap());
+                wire.arrived.extend(wire.assembler.advance(count).unwrap());
             }
         }
         if before == 0 { Err(ErrorKind::WouldBlock.into()) } else { Ok(before - wire.allowance) }
@@ -101,7 +102,10 @@ pub struct Rig {
 
 impl Rig {
     pub fn detached() -> Self {
-        Self { outbox: Outbox::default(), stream: Arc::default(), pool: Pool::default() }
+        let (pool, terms) = (Pool::default(), Terms { patience: Duration::from_secs(30), reply_limit: u64::MAX });
+        let assembler = Assembler::new(pool.clone());
+        let wire = Wire { allowance: 0, holds_back: false, broken: false, assembler, arrived: Vec::new() };
+        Self { outbox: Outbox::new(true, terms), stream: Arc::new(Metered(Mutex::new(wire))), pool }
     }
 
     pub fn new() -> Self {
@@ -110,14 +114,23 @@ impl Rig {
         rig
     }
 
+    /// Begins a link that cannot be resumed, so that what is written needs no acknowledgement.
     pub fn attach(&self) -> bool {
-        self.outbox.attach(&(self.stream.clone() as Arc<dyn Stream>))
+        let offer = Bookmark { serial: 1, read: 0, patience: Duration::from_secs(30) };
+        let Ok((link, _)) = self.outbox.session().accept(&offer, 0, false).unwrap() else { return false };
+        self.outbox.attach(link, self.stream.clone());
+        true
+    }
+
+    pub fn refund(&self, grant: Credit) {
+        self.outbox.session().refund(WindowId::PEER, grant);
     }
 
     pub fn push<'a>(&'a self, id: u32, parts: Vec<Part<'a>>, lane: u32, cost: Option<Credit>) -> Option<Ticket<'a>> {
         let head = frame::head(&id, parts.iter().map(Part::size));
+        let label = Label { window: WindowId::PEER, lane, role: Role::Request { call: id.into(), cost } };
         // SAFETY: no test leaks a ticket.
-        unsafe { self.outbox.push(head, parts, lane, cost, &self.pool) }
+        unsafe { self.outbox.push(head, parts.into(), label, &self.pool) }.unwrap()
     }
 
     pub fn push_owned(&self, id: u32, size: usize, lane: u32, cost: Option<Credit>) {
@@ -127,7 +140,7 @@ impl Rig {
     /// Lets the stream take up to `allowance` bytes.
     pub fn pump(&self, allowance: usize) {
         self.stream.0.lock().allowance = allowance;
-        while self.outbox.pump().unwrap().0 {}
+        while self.outbox.pump().unwrap().wrote {}
         assert!(self.stream.0.lock().allowance == 0 || !self.outbox.wants_to_write(), "it stalled with room left");
     }
 
@@ -142,6 +155,6 @@ impl Rig {
     }
 }
 
-pub fn id(message: &Message<Vec<u8>>) -> u32 {
+pub fn id(message: &Message<Buffer>) -> u32 {
     farcall_proto::decode(message.envelope(), "envelope").unwrap()
 }

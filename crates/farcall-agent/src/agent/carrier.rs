@@ -38,7 +38,9 @@ impl Inlet {
 
     /// Says that nothing more will come from the worker of rank `from`.
     pub fn lose(&self, from: u32) {
-        let _ = self.0.get(&from).map(|relay| relay.shutdown(Shutdown::Both));
+        if let Some(relay) = self.0.get(&from) {
+            let _already_closed = relay.shutdown(Shutdown::Both);
+        }
     }
 }
 
@@ -64,12 +66,12 @@ impl Agent {
         }
         config.size = Some(names.len() as u32);
         // No worker of such a group restarts, so all can know each other's incarnation.
-        let agent = Self::launch(config, runtime, 0, Vec::new())?;
+        let agent = Self::launch(config, runtime, 0, Vec::new(), None)?;
         match agent.attach(names, &carrier) {
             Ok(inlet) => Ok((agent, inlet)),
             Err(error) => {
-                agent.stop(false);
-                Err(Error::Start(format!("{} cannot start: {error}", agent.card.name)))
+                agent.stop();
+                Err(Error::Start(format!("{} cannot start: {error}", agent.local.name())))
             }
         }
     }
@@ -81,16 +83,17 @@ impl Agent {
                 id: WorkerId { rank, incarnation: 0 },
                 name: name.clone(),
                 device_maps: BTreeMap::new(),
-                ..Card::clone(&self.card)
+                ..Card::clone(self.card())
             };
-            let (peer, _) = self.enrol(&card, None).map_err(|refusal| io::Error::other(format!("{refusal:?}")))?;
+            let (peer, _) =
+                self.members.enrol(&card, None).map_err(|refusal| io::Error::other(format!("{refusal:?}")))?;
             let (near, far) = relay::pair()?;
-            self.add_link(&peer, near, "backend", || Ok(()))?;
+            self.network.adopt_link(&peer, near, "backend");
             relays.insert(rank, far);
         }
         let inlet = Inlet(Arc::new(relays));
         for &rank in inlet.0.keys() {
-            let (inlet, carrier, runtime) = (inlet.clone(), carrier.clone(), self.runtime.clone());
+            let (inlet, carrier, runtime) = (inlet.clone(), carrier.clone(), self.local.runtime.clone());
             thread::Builder::new().name("farcall-carry".into()).spawn(move || {
                 let mut bytes = vec![0; farcall_proto::limits::FRAME];
                 while let Ok(count @ 1..) = (&*inlet.0[&rank]).read(&mut bytes)

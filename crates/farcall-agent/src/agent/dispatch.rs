@@ -1,0 +1,124 @@
+//! Routes what the network brings to the part that it concerns. It runs on whichever thread read the link, so
+//! nothing here waits or enters the runtime.
+
+use std::sync::Arc;
+
+use farcall_proto::Violation;
+use farcall_proto::card::Card;
+use farcall_proto::envelope::{Control, Envelope};
+use farcall_proto::handshake::{Refusal, Standing};
+use farcall_proto::roster::Snapshot;
+
+use super::Agent;
+use crate::call::Heading;
+use crate::message::trailing_size;
+use crate::net::{Delivery, Ending, Peer, Upcalls, Urgency};
+use crate::status::Status;
+use crate::{Departure, Error, Reply};
+
+impl Upcalls for Agent {
+    fn deliver(&self, from: &Arc<Peer>, delivery: Delivery) -> Result<(), Ending> {
+        let Delivery { envelope, mut parts, size, fate } = delivery;
+        let messenger = &self.messenger;
+        let shortage = messenger.shortage_of(from, fate, size);
+        let mut open = |contents, enters| -> Result<_, Violation> {
+            match shortage {
+                None => messenger.unpack(from, contents, std::mem::take(&mut parts), enters),
+                Some(_) => Ok(messenger.salvage(from, contents)),
+            }
+        };
+        match envelope {
+            Envelope::Request { call, lane, op, function, contents, .. } => {
+                let size = size.saturating_add(trailing_size(&contents));
+                let message = open(contents, true)?;
+                self.callee.take(from, Heading { call, lane, op, function, size }, message, shortage)?;
+            }
+            Envelope::Reply { call, fault, contents } => {
+                let reply = Reply { fault, message: open(contents, false)? };
+                self.caller.finish(call, from.id, shortage.map_or(Ok(reply), Err));
+            }
+            Envelope::Gradients(pass, message, contents) => {
+                let gradients = open(contents, false)?;
+                self.passes.take_gradients(from.id, pass, message, shortage.map_or(Ok(gradients), Err));
+            }
+            Envelope::Chunk(number) => {
+                messenger.transfers.receive(from.id, number, shortage.map_or(Ok(parts.pop()), Err))?;
+            }
+            Envelope::Control(control) => self.take_control(from, control)?,
+        }
+        Ok(())
+    }
+
+    fn drained(&self, peer: &Peer) {
+        self.callee.release_held(peer.id);
+    }
+
+    fn lost(&self, peer: &Peer, departure: Arc<Departure>, settled: bool) {
+        let was_member = self.members.remove(peer, &departure);
+        if self.local.is_leaving() {
+            self.caller.fail_all(Some(peer.id), &Error::Stopped);
+        } else {
+            let is_expected = departure.orderly || self.members.is_forming() || self.leaving.has_group_finished();
+            if was_member && peer.has_linked() && !is_expected {
+                tracing::warn!("{} lost {}: {}", self.local.name(), departure.name, departure.cause);
+            }
+            let receivers = if settled { Vec::new() } else { self.members.live().into_iter().collect() };
+            self.references.lose(peer.id, receivers);
+            self.contexts.lose(|worker| worker == peer.id);
+            self.passes.lose(|worker| worker == peer.id);
+            self.seek_rank_zero();
+            self.caller.fail_all(Some(peer.id), &Error::Lost(departure));
+        }
+        self.callee.release_held(peer.id);
+        self.messenger.transfers.note_loss();
+        self.local.news.notify();
+    }
+
+    fn standing(&self) -> Standing {
+        self.members.standing()
+    }
+
+    fn admit(&self, card: &Card, standing: Option<Standing>) -> Result<(Arc<Peer>, Option<Snapshot>), Refusal> {
+        self.members.enrol(card, standing)
+    }
+
+    fn has_joined(&self) -> bool {
+        self.rendezvous.has_joined()
+    }
+
+    fn status(&self) -> Status {
+        Agent::status(self)
+    }
+}
+
+impl Agent {
+    fn take_control(&self, from: &Arc<Peer>, control: Control) -> Result<(), Ending> {
+        match control {
+            Control::Grant(window, credit) => {
+                from.outbox.session().refund(window, credit);
+                self.network.flush(from, Urgency::Now);
+            }
+            Control::Cancel(call) => self.callee.take_cancellation(from, call),
+            Control::Refs(note) => self.references.receive(from.id, note),
+            Control::Contexts(note) => self.contexts.receive(from.id, note),
+            Control::Gather(note) => self.gathering.receive(from.id, note)?,
+            Control::Abort(pass, reason) => self.passes.abort(pass, &reason),
+            Control::Shutdown(note) => self.leaving.receive(from.id, note),
+            Control::Missing(ranks) => self.rendezvous.report_missing(ranks),
+            Control::Roster(roster) => self.members.take_roster(roster),
+            Control::Goodbye { settled, finished } => {
+                if finished {
+                    self.leaving.note_group_finished();
+                }
+                return Err(Ending::goodbye(settled || finished));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn seek_rank_zero(&self) {
+        if !self.leaving.has_group_finished() {
+            self.rendezvous.seek_rank_zero();
+        }
+    }
+}

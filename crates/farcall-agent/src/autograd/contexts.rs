@@ -1,0 +1,134 @@
+//! The autograd contexts that are open here, and the clock that orders their messages.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use farcall_proto::WorkerId;
+use farcall_proto::backward::MessageId;
+use farcall_proto::contexts::{ContextId, Contexts, Note};
+use farcall_proto::envelope::Control;
+use parking_lot::Mutex;
+
+use crate::local::Local;
+use crate::net::{Network, Urgency};
+use crate::scheduler::Scheduler;
+use crate::{Error, Value};
+
+/// Bits of a context's number below the creator's rank.
+const SERIAL_BITS: u32 = 48;
+
+/// One worker's part of an autograd context.
+pub struct Context {
+    id: ContextId,
+    callees: Mutex<BTreeSet<u32>>,
+    /// Whatever the runtime records in the context.
+    pub state: OnceLock<Value>,
+}
+
+impl Context {
+    fn new(id: ContextId) -> Arc<Self> {
+        Arc::new(Self { id, callees: Mutex::default(), state: OnceLock::new() })
+    }
+
+    /// The context's number and creator.
+    pub fn id(&self) -> ContextId {
+        self.id
+    }
+
+    /// The ranks that this worker has called within the context.
+    pub fn callees(&self) -> Vec<u32> {
+        self.callees.lock().iter().copied().collect()
+    }
+
+    pub(crate) fn note_callee(&self, callee: WorkerId) {
+        self.callees.lock().insert(callee.rank);
+    }
+}
+
+pub(crate) struct ContextTable {
+    local: Arc<Local>,
+    scheduler: Arc<Scheduler>,
+    network: Arc<Network>,
+    machine: Mutex<Contexts<Arc<Context>>>,
+    serials: AtomicU64,
+    clock: AtomicU64,
+}
+
+impl ContextTable {
+    pub fn new(local: &Arc<Local>, scheduler: &Arc<Scheduler>, network: &Arc<Network>) -> Arc<Self> {
+        // Starting at random keeps a restarted worker's numbers apart from its predecessor's.
+        let first = u64::from_le_bytes(farcall_link::random()) >> (64 - SERIAL_BITS + 1);
+        Arc::new(Self {
+            local: local.clone(),
+            scheduler: scheduler.clone(),
+            network: network.clone(),
+            machine: Mutex::new(Contexts::new(local.id())),
+            serials: first.into(),
+            clock: 0.into(),
+        })
+    }
+
+    pub fn open(&self) -> Result<Arc<Context>, Error> {
+        self.local.check_running()?;
+        let (creator, serial) = (self.local.id(), self.serials.fetch_add(1, Relaxed) % (1 << SERIAL_BITS));
+        let context = Context::new(ContextId { number: u64::from(creator.rank) << SERIAL_BITS | serial, creator });
+        self.machine.lock().open(context.id.number, context.clone());
+        Ok(context)
+    }
+
+    pub fn get(&self, number: u64) -> Result<Arc<Context>, Error> {
+        self.local.check_running()?;
+        self.machine.lock().get(number).cloned().ok_or(Error::UnknownContext(number))
+    }
+
+    pub fn count(&self) -> usize {
+        self.machine.lock().states().len()
+    }
+
+    pub fn release(&self, number: u64) -> Result<Arc<Context>, Error> {
+        self.local.check_running()?;
+        self.update(|machine| machine.release(number)).ok_or(Error::UnknownContext(number))
+    }
+
+    pub fn stamp(&self) -> MessageId {
+        MessageId { time: self.clock.fetch_add(1, Relaxed).wrapping_add(1), sender: self.local.id() }
+    }
+
+    pub fn witness(&self, message: MessageId) {
+        self.clock.fetch_max(message.time, Relaxed);
+    }
+
+    /// The context that a message carries. It is made here only if the message `enters` it.
+    pub fn meet(&self, id: ContextId, enters: bool) -> Option<Arc<Context>> {
+        let creator = self.network.peer(id.creator);
+        self.update(|machine| match enters && !creator.is_gone() {
+            true => machine.meet(id, || Context::new(id)).cloned(),
+            false => machine.get(id.number).cloned(),
+        })
+    }
+
+    pub fn receive(&self, from: WorkerId, note: Note) {
+        if let Some(ended) = self.update(|machine| machine.receive(from, note)) {
+            self.scheduler.discard(ended);
+        }
+    }
+
+    /// Drops the contexts of the workers that are `lost`.
+    pub fn lose(&self, lost: impl Fn(WorkerId) -> bool) {
+        for ended in self.update(|machine| machine.lose(lost)) {
+            self.scheduler.discard(ended);
+        }
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut Contexts<Arc<Context>>) -> T) -> T {
+        let mut machine = self.machine.lock();
+        let (result, notes) = (change(&mut machine), machine.notes());
+        drop(machine);
+        for (to, note) in notes {
+            self.network.tell_worker(to, Control::Contexts(note), Urgency::Soon);
+        }
+        result
+    }
+}

@@ -1,0 +1,250 @@
+//! The callee's side: a request from its arrival until it starts.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Instant;
+
+use compact_str::CompactString;
+use farcall_proto::credit::{Credit, WindowId};
+use farcall_proto::envelope::{Fault, FaultKind, Op};
+use farcall_proto::session::Start;
+use farcall_proto::{Violation, WorkerId};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::{Caller, Responder};
+use crate::autograd::Passes;
+use crate::local::Local;
+use crate::message::Messenger;
+use crate::net::{Network, Peer};
+use crate::scheduler::{Class, Job, Lane, Scheduler, Work};
+use crate::status::Activity;
+use crate::trace::{Step, trace};
+use crate::{Error, Incoming, Outgoing};
+
+/// What a request's envelope says, apart from its contents.
+pub(crate) struct Heading {
+    pub call: u64,
+    pub lane: u32,
+    pub op: Op,
+    pub function: CompactString,
+    /// Bytes in the request and in the chunks that follow it.
+    pub size: u64,
+}
+
+/// A call to run.
+pub struct Request(Box<Waiting>);
+
+/// A request that has not started.
+struct Waiting {
+    op: Op,
+    function: CompactString,
+    message: Incoming,
+    responder: Responder,
+    arrived: Instant,
+}
+
+impl Request {
+    /// The request's parts: what is asked, the function's name, the arguments, and the way to answer.
+    /// The reference that a request creates is not among the arguments' own, and its subject is the first.
+    pub fn open(self) -> (Op, CompactString, Incoming, Responder) {
+        let Waiting { op, function, message, responder, .. } = *self.0;
+        (op, function, message, responder)
+    }
+}
+
+impl Work for Waiting {
+    fn class(&self) -> Class {
+        if self.op.is_user() { Class::User } else { Class::Service }
+    }
+
+    fn activity(&self) -> Activity<Instant> {
+        Activity { function: self.function.clone(), peer: self.message.from, age: self.arrived }
+    }
+
+    fn run(mut self: Box<Self>, lane: Option<Lane>) {
+        // One that was held has kept its lane shut, and comes back without one.
+        self.responder.lane = self.responder.lane.or(lane);
+        let callee = self.responder.callee.clone();
+        if let Some(request) = callee.clear_to_start(self).and_then(|request| callee.await_subject(request)) {
+            callee.start(request);
+        }
+    }
+
+    fn refuse(self: Box<Self>, fault: Fault) {
+        self.responder.fail(fault, Outgoing::default());
+    }
+}
+
+pub(crate) struct Callee {
+    pub(super) local: Arc<Local>,
+    pub(super) scheduler: Arc<Scheduler>,
+    pub(super) network: Arc<Network>,
+    pub(super) messenger: Arc<Messenger>,
+    caller: Arc<Caller>,
+    passes: Arc<Passes>,
+    /// By caller, the requests that wait for the replies to it to drain: at most one of each lane.
+    held: Mutex<FxHashMap<WorkerId, Vec<Job>>>,
+    /// Requests that have been taken in and not answered.
+    pub(super) unanswered: AtomicUsize,
+    draining: AtomicBool,
+}
+
+impl Callee {
+    pub fn new(
+        local: &Arc<Local>,
+        scheduler: &Arc<Scheduler>,
+        network: &Arc<Network>,
+        messenger: &Arc<Messenger>,
+        caller: &Arc<Caller>,
+        passes: &Arc<Passes>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            local: local.clone(),
+            scheduler: scheduler.clone(),
+            network: network.clone(),
+            messenger: messenger.clone(),
+            caller: caller.clone(),
+            passes: passes.clone(),
+            held: Mutex::default(),
+            unanswered: AtomicUsize::new(0),
+            draining: AtomicBool::new(false),
+        })
+    }
+
+    pub fn unanswered(&self) -> usize {
+        self.unanswered.load(SeqCst)
+    }
+
+    /// From now on takes users' calls only while this worker's own are out, since those may call back.
+    pub fn drain(&self) {
+        self.draining.store(true, Relaxed);
+    }
+
+    fn turns_calls_away(&self) -> bool {
+        self.local.is_leaving() || (self.draining.load(Relaxed) && self.caller.made_if_idle().is_some())
+    }
+
+    /// Queues a request that has arrived, or refuses it: with the `shortage` that cost it its parts, if there was one.
+    pub fn take(
+        self: &Arc<Self>,
+        peer: &Arc<Peer>,
+        Heading { call, lane, op, function, size }: Heading,
+        mut message: Incoming,
+        shortage: Option<Error>,
+    ) -> Result<(), Violation> {
+        self.check_references(peer, &op, &message)?;
+        let is_own = peer.id == self.local.id();
+        let charge = op.is_user().then_some(size);
+        let credit = charge.filter(|_| !is_own).map(|size| (WindowId::PEER, Credit::cost(size)));
+        peer.outbox.session().open_call(call, credit)?;
+        if let Some(size) = charge.filter(|_| is_own) {
+            self.messenger.queued_for_self.fetch_add(size, Relaxed);
+        }
+        if let Op::Discover(pass, _) = &op {
+            self.passes.join(*pass, &message);
+        }
+        let created = op.creates().then(|| message.refs.remove(0));
+        if let Some(reference) = &created {
+            reference.note_request();
+        }
+        let responder = Responder::new(self, peer, call, charge, created);
+        let request = Box::new(Waiting { op, function, message, responder, arrived: Instant::now() });
+        if let Some(error) = shortage {
+            request.refuse(error.into());
+        } else if request.op.is_user() && self.turns_calls_away() {
+            request.refuse(Fault::new(FaultKind::Lost(self.local.id()), "it is shutting down"));
+        } else {
+            self.scheduler.submit((lane != 0).then_some(Lane::Caller(peer.id, lane)), Job::Request(request));
+        }
+        Ok(())
+    }
+
+    fn check_references(&self, peer: &Peer, op: &Op, message: &Incoming) -> Result<(), Violation> {
+        let needed = op.subject().map_or(usize::from(op.creates()), |subject| subject + 1);
+        let lacking = || Violation::Malformed("request: it lacks its references");
+        let refs = message.refs.get(..needed).ok_or_else(lacking)?;
+        let are_owned = refs.iter().all(|reference| reference.key().owner == self.local.id());
+        let is_creator = !op.creates() || refs[0].key().id.creator == peer.id;
+        if are_owned && is_creator { Ok(()) } else { Err(lacking()) }
+    }
+
+    pub fn take_cancellation(&self, peer: &Peer, call: u64) {
+        let is_news = peer.outbox.session().cancel_call(call);
+        if is_news {
+            let (runtime, caller) = (self.local.runtime.clone(), peer.id);
+            self.scheduler.spawn(move || runtime.cancel(caller, call));
+        }
+    }
+
+    /// Gives a request back if it may start. Refuses one that was cancelled, and holds one whose caller has too
+    /// many replies unread.
+    fn clear_to_start(&self, request: Box<Waiting>) -> Option<Box<Waiting>> {
+        let (peer, call) = (&request.responder.peer, request.responder.call);
+        let ask = || peer.outbox.session().may_start(call);
+        let mut start = ask();
+        if start == Start::Later && (request.op.is_user() || request.op == Op::Fetch) {
+            // Asked again under the lock, so that the replies cannot drain unnoticed.
+            let mut held = self.held.lock();
+            start = ask();
+            if start == Start::Later {
+                held.entry(peer.id).or_default().push(Job::Request(request));
+                return None;
+            }
+        }
+        if start == Start::Never {
+            request.refuse(Error::Cancelled.into());
+            return None;
+        }
+        Some(request)
+    }
+
+    /// Queues the requests that were held for `caller`, whose replies have drained or been dropped.
+    pub fn release_held(&self, caller: WorkerId) {
+        let held = self.held.lock().remove(&caller);
+        for job in held.unwrap_or_default() {
+            self.scheduler.submit(None, job);
+        }
+    }
+
+    /// Gives a request back unless it must wait for the value that it is about. Its lane goes on meanwhile.
+    fn await_subject(&self, mut request: Box<Waiting>) -> Option<Box<Waiting>> {
+        if request.op.subject().is_none() || request.responder.awaited.is_some() {
+            return Some(request);
+        }
+        let (subject, caller) = (request.message.refs[0].clone(), request.message.from);
+        let lane = request.responder.lane.take();
+        let mut ready = subject.defer(caller, request, |request, precedes_creation| {
+            request.responder.awaited = Some(subject.clone());
+            // The request that makes the value may be waiting for the very credit that this one holds.
+            if precedes_creation {
+                request.responder.refund();
+            }
+        });
+        if let Some(request) = &mut ready {
+            request.responder.lane = lane;
+        } else if let Some(lane) = lane {
+            self.scheduler.open_lane(lane);
+        }
+        ready
+    }
+
+    fn start(&self, request: Box<Waiting>) {
+        trace(&self.local, Step::Serve(&request.function), &request.responder.peer, request.responder.call);
+        if !matches!(request.op, Op::Discover(..) | Op::Backward(_)) {
+            return self.local.runtime.serve(Request(request));
+        }
+        let Waiting { op, message, mut responder, .. } = *request;
+        responder.started();
+        let outcome = match op {
+            Op::Discover(pass, marks) => self.passes.discover(pass, marks),
+            Op::Backward(pass) => self.passes.run(pass, &message.body).map(|()| Vec::new()),
+            _ => unreachable!("the runtime serves the other ops"),
+        };
+        match outcome {
+            Ok(body) => responder.reply(Outgoing { body: body.as_slice().into(), ..Outgoing::default() }),
+            Err(fault) => responder.fail(fault, Outgoing::default()),
+        }
+    }
+}
