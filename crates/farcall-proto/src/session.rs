@@ -240,7 +240,7 @@ impl<P: Bytes> Session<P> {
         if let Phase::Linked { resumable, .. } = self.contact.phase {
             self.output.must_report |= afar || (resumable && self.output.reported < self.read_of_messages);
         }
-        if afar { self.contact.tick(step) } else { Due::Nothing }
+        self.contact.tick(step, afar)
     }
 
     /// Ends the session. Gives what it had queued, for the caller to drop.

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::body::{Body, Bytes, Tail};
 use super::tape::{Stretch, Tape};
-use super::turns::Turns;
+use super::turns::{Turn, Turns};
 use super::{Label, MessageId, Pushed, Role};
 use crate::credit::{Credit, WindowId};
 use crate::frame::{HEADER, Header, Kind};
@@ -144,7 +144,7 @@ impl<P: Bytes> Output<P> {
     }
 
     fn enqueue(&mut self, id: MessageId, label: Label, body: Body<P>, head_length: u64, copied: bool) {
-        let weight = body.length() + OVERHEAD;
+        let (weight, is_small) = (body.length() + OVERHEAD, body.length() <= limits::SMALL);
         let (withdrawn, finished, framed, written, on_tape) = Default::default();
         let mut message =
             Queued { label, body, head_length, copied, withdrawn, finished, framed, written, on_tape, weight: 0 };
@@ -153,7 +153,7 @@ impl<P: Bytes> Output<P> {
         if let Role::Request { call, .. } = label.role {
             self.requests.insert(call, id);
         }
-        self.turns.add(id, label);
+        self.turns.add(Turn { id, is_small }, label);
     }
 
     /// Gives up a message's parts. Returns whether the peer is sure not to get it whole.
@@ -233,16 +233,19 @@ impl<P: Bytes> Output<P> {
     fn add_frame(&mut self) -> bool {
         let may_go = |id: &MessageId| {
             let message = &self.messages[id];
-            let length = message.next_frame_length();
-            let opens = message.framed == 0 && length < message.end();
-            let copies = HEADER + if message.copied { length as usize } else { 0 };
-            (self.open < limits::OPEN_MESSAGES || !opens) && self.tape.reserve(copies)
+            let opens = message.framed == 0 && message.next_frame_length() < message.end();
+            self.open < limits::OPEN_MESSAGES || !opens
         };
+        if !self.tape.reserve(HEADER) {
+            return false;
+        }
         let Some(id) = self.turns.take(may_go) else { return false };
-        let message = &self.messages[&id];
-        let (offset, length) = (message.framed, message.next_frame_length());
+        let message = self.messages.get_mut(&id).expect("a message with a turn is queued");
+        // Without memory for the copy, it is read in place.
+        message.copied = message.copied && self.tape.reserve(HEADER + message.next_frame_length() as usize);
+        let (offset, length, withdrawn) = (message.framed, message.next_frame_length(), message.withdrawn);
         let last = offset + length == message.end();
-        let header = self.header(if last && message.withdrawn { Kind::Withdraw } else { Kind::Data }, length, id);
+        let header = self.header(if last && withdrawn { Kind::Withdraw } else { Kind::Data }, length, id);
         self.tape.copy(|bytes| bytes.extend_from_slice(&header));
 
         let message = self.messages.get_mut(&id).expect("a message with a turn is queued");

@@ -101,6 +101,10 @@ pub(super) struct Contact {
     silence: Duration,
     /// Time since the latest link began or ended.
     age: Duration,
+    /// Whether the latest link ended since the last tick, most of whose step therefore lay before that.
+    just_ended: bool,
+    /// Whether it ended by falling silent. The peer may then not know, and so not dial back soon.
+    fell_silent: bool,
 }
 
 impl Contact {
@@ -118,6 +122,8 @@ impl Contact {
             dial_failed: false,
             silence: Duration::ZERO,
             age: Duration::ZERO,
+            just_ended: false,
+            fell_silent: false,
         }
     }
 
@@ -126,7 +132,11 @@ impl Contact {
     }
 
     pub fn heartbeat_interval(&self) -> Duration {
-        self.patience.min(self.peer_patience) / HEARTBEATS
+        self.least_patience() / HEARTBEATS
+    }
+
+    fn least_patience(&self) -> Duration {
+        self.patience.min(self.peer_patience)
     }
 
     fn bookmark(&self, read: u64) -> Bookmark {
@@ -166,7 +176,7 @@ impl Contact {
         self.links += 1;
         self.peer_serial = self.peer_serial.max(theirs.serial);
         self.peer_patience = theirs.patience.max(LEAST_PATIENCE);
-        (self.age, self.dial_failed) = (Duration::ZERO, false);
+        (self.age, self.dial_failed, self.just_ended) = (Duration::ZERO, false, false);
         let link = LinkId(self.links);
         self.phase = Phase::Linked { link, resumable };
         link
@@ -176,6 +186,7 @@ impl Contact {
         match self.phase {
             Phase::Linked { link, resumable: true } if link == ended => {
                 (self.phase, self.age) = (Phase::Seeking, Duration::ZERO);
+                (self.just_ended, self.fell_silent) = (true, false);
                 Due::Redial
             }
             Phase::Linked { link, resumable: false } if link == ended => Due::GiveUp,
@@ -192,7 +203,7 @@ impl Contact {
         let means_death = match self.reach {
             _ if !self.has_linked() => true,
             Reach::Reached => true,
-            Reach::Untried => self.age >= BENEFIT_OF_DOUBT,
+            Reach::Untried => !self.fell_silent && self.age >= BENEFIT_OF_DOUBT,
             Reach::Barred => false,
         };
         if refused && means_death { Due::GiveUp } else { Due::Nothing }
@@ -202,19 +213,26 @@ impl Contact {
         self.has_linked() && self.dial_failed && self.phase == Phase::Seeking
     }
 
-    pub fn tick(&mut self, step: Duration) -> Due {
+    pub fn tick(&mut self, step: Duration, afar: bool) -> Due {
         if matches!(self.phase, Phase::Idle | Phase::Ended) {
             return Due::Nothing;
         }
-        self.age += step;
+        if !std::mem::take(&mut self.just_ended) {
+            self.age += step;
+        }
+        if !afar {
+            return Due::Nothing;
+        }
         self.silence = if std::mem::take(&mut self.heard) { Duration::ZERO } else { self.silence + step };
         // A first dial may have had to wait for its turn.
         if self.silence >= self.patience && (self.has_linked() || self.dial_failed) {
             return Due::GiveUp;
         }
         match self.phase {
-            Phase::Linked { link, resumable: true } if self.silence.min(self.age) >= self.patience / 4 => {
-                self.link_ended(link)
+            Phase::Linked { link, resumable: true } if self.silence.min(self.age) >= self.least_patience() / 4 => {
+                let due = self.link_ended(link);
+                self.fell_silent = true;
+                due
             }
             _ => Due::Nothing,
         }
