@@ -15,6 +15,7 @@ from harness.tls import credentials
 
 SECRET = "correct-horse-battery-staple"
 NOBODY = 65534
+WIRE_VERSION = 2
 WORKER_PORT, RELAY_PORT = 7000, 7001
 
 
@@ -202,17 +203,30 @@ def test_a_handshake_that_never_ends_is_closed(cluster):
 def test_a_handshake_that_announces_too_much_is_closed_at_once(cluster):
     target, peer = cluster.group(2)
     with socket.create_connection(address_of(target), 5) as stranger:
-        stranger.sendall(b"farcall\0" + struct.pack("<HI", 1, 0xFFFFFFFF))
+        stranger.sendall(b"farcall\0" + struct.pack("<HI", WIRE_VERSION, 0xFFFFFFFF))
         assert stranger.recv(1) == b""
     peer.do(ping, "w0")
 
 
+def test_a_dialer_of_another_version_is_told_this_one(cluster):
+    [target] = cluster.group(1)
+    with socket.create_connection(address_of(target), DEADLINE) as stranger:
+        stranger.sendall(b"farcall\0" + struct.pack("<HI", 1, 0))
+        assert stranger.recv(10, socket.MSG_WAITALL) == b"farcall\0" + struct.pack("<H", WIRE_VERSION)
+
+
+def header(length, kind=0, read=0):
+    return struct.pack("<IIQ", length | kind << 24, 12345, read)
+
+
 def frame(data):
-    return struct.pack("<II", len(data), 12345) + data
+    return header(len(data)) + data
 
 
 LIES = {
-    "frame": struct.pack("<II", 0xFFFFFFFF, 0),
+    "frame": header(0xFFFFFF),
+    "kind": header(0, kind=9),
+    "acknowledgement": header(0, kind=1, read=1 << 50),
     "envelope": frame(struct.pack("<II", 0xFFFFFFFF, 0)),
     "part count": frame(struct.pack("<II", 1, 0xFFFFFFFF)),
     "message": frame(struct.pack("<IIQB", 1, 1, 1 << 62, 0)),
@@ -220,7 +234,7 @@ LIES = {
 
 
 @pytest.mark.parametrize("what", LIES)
-def test_a_lying_length_ends_that_link_only(cluster, what):
+def test_a_lying_frame_ends_that_session_only(cluster, what):
     forwarder, workers = group_through_a_relay(cluster, 3)
     target, memory = workers[0], workers[0].rss()
     forwarder.do(relay.inject, LIES[what])

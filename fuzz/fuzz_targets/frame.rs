@@ -3,52 +3,36 @@
 
 #![no_main]
 
+mod reading;
+
 use farcall_proto::envelope::Envelope;
-use farcall_proto::frame::{self, Assembler};
+use farcall_proto::frame::{self, Assembler, Fate, Header, Kind};
 use farcall_proto::{Violation, decode, encode, limits};
+use reading::{Arrived, Scarce, feed};
 
-/// Bytes that one run may take, so that a length within the limits does not slow the search.
-const MEMORY: usize = 1 << 16;
-
-/// Each message as its envelope and then its parts.
-fn assemble(mut bytes: &[u8], chunk: usize) -> (Vec<Vec<Vec<u8>>>, Option<Violation>) {
-    let (mut assembler, mut messages, mut left) = (Assembler::default(), Vec::new(), MEMORY);
-    let mut take = |length: usize| {
-        assert!(length as u64 <= limits::MESSAGE);
-        left = left.checked_sub(length)?;
-        Some(vec![0; length])
-    };
-    while !bytes.is_empty() {
-        let target = assembler.target();
-        assert!(!target.is_empty());
-        let count = target.len().min(chunk).min(bytes.len());
-        target[..count].copy_from_slice(&bytes[..count]);
-        bytes = &bytes[count..];
-        match assembler.advance(count, &mut take) {
-            Ok(None) => {}
-            Ok(Some(message)) => {
-                let parts: usize = message.parts.iter().map(|part| 8 + part.len()).sum();
-                assert_eq!(message.size as usize, frame::HEADER + message.envelope().len() + parts);
-                messages.push([message.envelope().to_vec()].into_iter().chain(message.parts).collect());
-            }
-            Err(violation) => return (messages, Some(violation)),
-        }
-    }
-    (messages, None)
+fn assemble(bytes: &[u8], chunk: usize) -> (Vec<Arrived>, Result<(), Violation>) {
+    let mut messages = Vec::new();
+    let outcome = feed(&mut Assembler::new(Scarce::default()), bytes, chunk, &mut messages);
+    (messages, outcome)
 }
 
 fn check_envelope(bytes: &[u8]) {
     let Ok(envelope) = decode::<Envelope>(bytes, "envelope") else { return };
+    assert_eq!(decode(&encode(&envelope), "envelope").as_ref(), Ok(&envelope));
     let head = frame::head(&envelope, [].into_iter());
-    let wire = [frame::header(head.len(), 0).as_slice(), &head].concat();
-    assert_eq!(assemble(&wire, usize::MAX), (vec![vec![encode(&envelope)]], None));
-    assert_eq!(decode(&encode(&envelope), "envelope"), Ok(envelope));
+    if head.len() as u64 <= limits::SMALL {
+        let header = Header { kind: Kind::Data, length: head.len(), stream: 0, read: 0 }.encode();
+        let expected = Arrived { envelope: encode(&envelope), parts: Vec::new(), fate: Fate::Whole };
+        assert_eq!(assemble(&[header.as_slice(), &head].concat(), usize::MAX), (vec![expected], Ok(())));
+    }
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&chunk, bytes)) = input.split_first() else { return };
-    let whole = assemble(bytes, usize::MAX);
-    assert_eq!(assemble(bytes, usize::from(chunk) + 1), whole);
-    whole.0.iter().for_each(|message| check_envelope(&message[0]));
+    let (messages, outcome) = assemble(bytes, usize::MAX);
+    for message in &messages {
+        check_envelope(&message.envelope);
+    }
+    assert_eq!(assemble(bytes, usize::from(chunk) + 1), (messages, outcome));
     check_envelope(bytes);
 });

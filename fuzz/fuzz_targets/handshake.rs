@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use farcall_proto::card::{Card, check_name};
 use farcall_proto::handshake::{
-    Challenge, Hello, PREAMBLE, Proof, Purpose, Refusal, Secret, Standing, Transcript, Verdict, step, step_length,
+    Challenge, Hello, PREAMBLE, Proof, Purpose, Refusal, Response, Secret, Standing, Transcript, Verdict, foreign_card,
+    step, step_length,
 };
 use farcall_proto::roster::{Roster, Snapshot};
 use farcall_proto::{WorkerId, decode, limits, negotiate};
@@ -59,13 +60,14 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for sealed in [bytes, &step(&(Proof::default(), bytes))] {
         if let Ok((card, trusted)) = secret.unseal(sealed) {
             assert!(!trusted);
+            assert_eq!(foreign_card(sealed).as_ref(), Some(&card));
             assert_eq!(secret.unseal(&secret.seal(&card)), Ok((card, true)));
         }
     }
-    if let Ok((hello, challenge, proof)) = decode::<(Hello, Challenge, Proof)>(bytes, "steps") {
+    if let Ok((hello, challenge, response)) = decode::<(Hello, Challenge, Response)>(bytes, "steps") {
         assert_eq!(decode(&step(&hello)[PREAMBLE..], "hello").as_ref(), Ok(&hello));
         let transcript = Transcript::new(&secret, &[0; 16], &hello, &challenge.unwrap_or_default());
-        assert!(!transcript.is_proven(&proof));
+        assert!(!transcript.is_proven(&response));
         if let Purpose::Link(card, standing) = &hello.purpose {
             meet(card, *standing);
         }

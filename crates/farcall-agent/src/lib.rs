@@ -20,6 +20,8 @@ mod refs;
 mod runtime;
 mod scheduler;
 pub mod status;
+#[cfg(test)]
+mod testing;
 mod throttle;
 mod trace;
 

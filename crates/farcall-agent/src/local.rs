@@ -130,18 +130,3 @@ impl Alarm {
 pub fn deadline(timeout: Option<Duration>) -> Option<Instant> {
     Instant::now().checked_add(timeout?)
 }
-
-#[cfg(test)]
-impl Local {
-    /// A worker of a dynamic group, with no agent, no transport and a runtime that drops every request.
-    pub fn alone(rank: u32, change: impl FnOnce(&mut Config)) -> Arc<Self> {
-        struct Deaf;
-        impl Runtime for Deaf {
-            fn serve(&self, _: crate::Request) {}
-        }
-        let mut config = Config::new(format!("w{rank}"), rank, None, crate::Settings::from_env().unwrap());
-        change(&mut config);
-        let card = crate::agent::make_card(&config, u64::from_le_bytes(farcall_link::random()), &Vec::new());
-        Self::new(config, Arc::new(card), Arc::new(Deaf), Weak::new())
-    }
-}

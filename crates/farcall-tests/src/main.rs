@@ -72,8 +72,12 @@ fn shown(outcome: Result<Value, farcall::Error>) -> Result<Value, BoxError> {
 
 fn serve(transport: &str, dynamic: bool) -> Result<(), BoxError> {
     let name = |rank| format!("rust{rank}");
-    let rank = env::var("RANK")?.parse()?;
-    let builder = if dynamic { Worker::builder(name(rank), rank) } else { Builder::from_env(name)? };
+    let builder = if dynamic {
+        let rank = env::var("RANK")?.parse()?;
+        Worker::builder(name(rank), rank)
+    } else {
+        Builder::from_env(name)?
+    };
     let (held, events) = (Arc::new(Mutex::new(Value::None)), Arc::new(Mutex::new(Vec::new())));
     let (token, (leave, told_to_leave)) = (Arc::new(()), std::sync::mpsc::channel());
     let (seen, counted) = (events.clone(), Arc::downgrade(&token));

@@ -1,0 +1,107 @@
+//! One envelope of each kind, with every field set.
+
+use farcall_proto::backward::{Edge, MessageId, PassId};
+use farcall_proto::contexts::{self, ContextId};
+use farcall_proto::credit::{Credit, WindowId};
+use farcall_proto::envelope::{Contents, Control, Envelope, Fault, FaultKind, Format, Op, Routed};
+use farcall_proto::gather::{self, Ask, Body, Entry};
+use farcall_proto::refs::{self, RefId, RefKey};
+use farcall_proto::roster::Snapshot;
+use farcall_proto::shutdown;
+use farcall_proto::tensor::{DataType, Descriptor, Device};
+use smallvec::smallvec;
+
+use crate::{WORKER, common};
+
+const PASS: PassId = PassId { leader: WORKER, serial: 7 };
+const MESSAGE: MessageId = MessageId { time: 8, sender: WORKER };
+const ID: RefId = RefId { creator: WORKER, serial: 9 };
+const KEY: RefKey = RefKey { owner: WORKER, id: ID };
+
+fn contents() -> Contents {
+    let (source, target) = (Device::CPU, Device { kind: "cuda".into(), index: 1 });
+    let dtype = DataType { code: 2, bits: 32, lanes: 1 };
+    Contents {
+        format: Format::Packed,
+        buffers: 2,
+        routed: vec![Routed { block: 1, channel: "staged".into(), source, target, size: 24, transfer: Some(5) }],
+        tensors: vec![Descriptor {
+            dtype,
+            shape: smallvec![2, 3],
+            strides: smallvec![3, 1],
+            block: 1,
+            offset: 4,
+            requires_grad: true,
+        }],
+        refs: vec![(KEY, true)],
+        context: Some((ContextId { number: 6, creator: WORKER }, true)),
+    }
+}
+
+fn controls() -> Vec<Control> {
+    let references = [
+        refs::Note::Add(ID, WORKER),
+        refs::Note::Confirm(ID, true),
+        refs::Note::Landed(KEY),
+        refs::Note::Release { id: ID, weight: 1, homing: 2 },
+        refs::Note::Sweep(WORKER),
+        refs::Note::Swept(WORKER),
+        refs::Note::Drain(WORKER),
+        refs::Note::Drained(WORKER),
+        refs::Note::Doubt(WORKER),
+        refs::Note::Cleared(WORKER),
+    ];
+    let entries =
+        [Ask::Nothing, Ask::Entry, Ask::Release].map(|ask| Body::Enter(Entry { ask, view: 3, gift: Some(4) }));
+    let answers =
+        [Body::Release { agreed: true, members: vec![(WORKER, Some(4))] }, Body::Past { next: 3, finished: true }];
+    let gathers = entries.into_iter().chain(answers).map(|body| gather::Note { key: 1, round: 2, body });
+    let snapshot = Snapshot { group: 5, members: vec![(common::card(WORKER, Some(4)), true)], late: false };
+    let mut controls = vec![
+        Control::Grant(WindowId(2), Credit::cost(100)),
+        Control::Cancel(1),
+        Control::Abort(PASS, "why".into()),
+        Control::Missing(vec![1, 2]),
+        Control::Roster(Ok(snapshot)),
+        Control::Roster(Err("why".into())),
+        Control::Goodbye { settled: true, finished: false },
+    ];
+    controls.extend(references.map(Control::Refs));
+    controls.extend([contexts::Note::Reached(6), contexts::Note::Release(6)].map(Control::Contexts));
+    controls
+        .extend([shutdown::Note::Entered, shutdown::Note::Probe(1), shutdown::Note::Idle(1, 2)].map(Control::Shutdown));
+    controls.extend(gathers.map(Control::Gather));
+    controls
+}
+
+pub fn all() -> Vec<Envelope> {
+    let discover = Op::Discover(PASS, vec![(Edge { message: MESSAGE, slot: 2 }, WORKER)]);
+    let ops = [Op::Call, Op::Service, Op::Create, Op::Fetch, Op::CallOn, Op::CreateOn, discover, Op::Backward(PASS)];
+    let request = |op| Envelope::Request {
+        call: 1,
+        lane: 2,
+        timeout: 3,
+        op,
+        function: "f".into(),
+        contents: Contents::default(),
+    };
+    let faults = [
+        FaultKind::Handler,
+        FaultKind::UnknownFunction,
+        FaultKind::Arguments,
+        FaultKind::Agent,
+        FaultKind::Lost(WORKER),
+        FaultKind::Memory,
+    ];
+    let failure =
+        |kind| Envelope::Reply { call: 1, fault: Some(Fault::new(kind, "why")), contents: Contents::default() };
+    let mut envelopes = vec![
+        Envelope::Reply { call: 1, fault: None, contents: contents() },
+        Envelope::Gradients(PASS, MESSAGE, contents()),
+        Envelope::Chunk(5),
+    ];
+    envelopes.extend(ops.map(request));
+    envelopes.extend(faults.map(failure));
+    envelopes.extend(controls().into_iter().map(Envelope::Control));
+    envelopes
+}
