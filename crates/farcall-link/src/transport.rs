@@ -49,7 +49,7 @@ pub trait Stream: Send + Sync {
     /// Reads some bytes. Zero means that the peer has gone and all that it wrote has been read.
     fn read(&self, target: &mut [u8]) -> io::Result<usize>;
 
-    /// Writes some bytes, and returns how many.
+    /// Writes some bytes, and returns how many. After an error, none of them reaches the peer.
     fn write(&self, slices: &[IoSlice<'_>]) -> io::Result<usize>;
 
     /// Readable when `read` may succeed, and writable when `write` may.

@@ -165,8 +165,10 @@ impl World {
         let may_hush = self.afar && self.unheard_for() < self.patience / 16;
         let (is_wary, dial_timeout) = (self.is_wary(), self.dial_timeout());
         let (connection, end) = (&mut self.connections[index], self.rng.usize(..2));
+        // A reset that only a wary end hears of would outlast its doubt.
+        let is_sound = connection.step == Step::Over && connection.pipes.iter().all(|pipe| !pipe.closed);
         match self.rng.u8(..12) {
-            0 if may_hush && (!is_wary || connection.step == Step::Over) => connection.silence(),
+            0 if may_hush && (!is_wary || is_sound) => connection.silence(),
             1 if may_hush && !is_wary => connection.pipes[end].silent = true,
             2 if may_hush && !is_wary => {
                 connection.reset(&mut self.rng);

@@ -5,6 +5,8 @@
 //! and client authentication.
 
 mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::net::Ipv4Addr;
 use std::path::Path;

@@ -132,10 +132,9 @@ impl Stream for TlsStream {
         }
         self.send(session)?;
         let count = session.writer().write_vectored(slices)?;
-        match self.send(session) {
-            Err(error) if !must_wait(&error) => Err(error),
-            _ => Ok(count),
-        }
+        // Some of these bytes may reach the peer although the wire then fails, so they count as written.
+        let _reported_by_the_next_write_or_flush = self.send(session);
+        Ok(count)
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
