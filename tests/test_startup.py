@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import struct
 
 import pytest
 import torch.distributed as dist
@@ -90,6 +91,17 @@ def test_the_cards_of_a_killed_group_do_not_mislead_the_next(cluster, tmp_path):
         workers[1].do(ping, "w0")
         for worker in workers:
             worker.kill()
+
+
+@pytest.mark.parametrize("size", [2, None], ids=["fixed", "dynamic"])
+def test_a_worker_that_meets_rank_0_of_another_version_names_both(cluster, tmp_path, size):
+    path = str(tmp_path / "store")
+    store = dist.FileStore(path, -1)
+    store.set("farcall/rank/0", b"farcall\0" + struct.pack("<HI", 1, 0))
+    with pytest.raises(
+        RuntimeError, match="w1 cannot join rank 0: the peer speaks wire protocol 1 and this worker speaks 2"
+    ):
+        cluster.worker().do(init, 1, size, init_method=f"file://{path}")
 
 
 def test_every_rank_hears_of_a_name_that_two_use(cluster):

@@ -59,7 +59,7 @@ fn a_death_shows_in_time() {
 }
 
 #[test]
-#[ignore = "takes minutes"]
+#[ignore = "takes a minute"]
 fn many_more_seeds() {
     for_seeds(1000..6000, |seed| {
         survives(seed, Access::Open);

@@ -93,6 +93,9 @@ impl World {
             self.ends.iter_mut().for_each(End::wind_down);
             self.pass_moment();
         }
+        for pipe in self.connections.iter_mut().flat_map(|connection| &mut connection.pipes) {
+            pipe.fuse = None;
+        }
         self.pass(self.patience);
         let phases = self.ends.each_ref().map(|end| end.session.phase());
         assert!(phases.iter().all(|phase| matches!(phase, Phase::Linked { .. })), "{phases:?}");
