@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv. Python 3.11, a Rust toolchain and make must be installed.
+# Every target sets up what it needs in .venv. Python 3.11, a Rust toolchain, g++ and make must be installed.
 
 PYTHON ?= python3.11
 OTHER_PYTHON ?= python3.13
@@ -8,7 +8,7 @@ MANIFESTS := Cargo.toml benchmarks/rust/Cargo.toml fuzz/Cargo.toml
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: build demo bench test test-rust test-loom test-python test-slow test-release test-gpu soak conformance freeze-release lint format
+.PHONY: build demo bench test test-rust test-loom test-python test-cudasim test-slow test-release test-gpu soak conformance freeze-release lint format
 .NOTPARALLEL:
 
 build: .venv/installed
@@ -21,7 +21,7 @@ demo: build
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
 
-test: lint test-rust test-loom test-python conformance
+test: lint test-rust test-loom test-python test-cudasim conformance
 
 test-rust:
 	cargo test --locked --workspace --exclude farcall-python
@@ -33,9 +33,13 @@ test-loom:
 test-python: build
 	$(BIN)/pytest --numprocesses 2
 
+test-cudasim: build
+	tests/cudasim/run pytest --numprocesses 2 -m gpu tests/gpu tests/channels
+
 test-slow: build
 	$(BIN)/python -m pip install --quiet --requirement requirements-libraries.txt
 	$(BIN)/pytest -m slow
+	tests/cudasim/run python tests/conformance/run.py --tier cuda -j 1
 
 # Needs Python 3.13 too. It makes three release builds, and installs a second torch under target/.
 test-release: .venv/installed
@@ -47,12 +51,10 @@ test-release: .venv/installed
 soak: build
 	$(BIN)/pytest tests/soak/soak.py --timeout=0
 
-# The variable keeps torch from starting CUDA in the process from which the tests fork their workers.
-test-gpu: export PYTORCH_NVML_BASED_CUDA_CHECK := 1
+# Needs a real GPU. Most of torch's tests need two or more.
 test-gpu: build
-	$(BIN)/python -c "import sys, torch; torch.cuda.device_count() or sys.exit('torch finds no CUDA device')"
-	$(BIN)/pytest tests/test_channels.py -k gpu
-	$(BIN)/python tests/conformance/run.py --tier cuda -j 1 $(ARGS)
+	$(BIN)/python tests/gpu/check.py
+	$(BIN)/python tests/conformance/run.py --tier cuda sparse --allow-skips -j 1 $(ARGS)
 
 conformance: build
 	$(BIN)/python tests/conformance/run.py $(ARGS)

@@ -1,4 +1,4 @@
-"""Device maps, their errors, and the registration of channels. test_channels.py moves the tensors."""
+"""Device maps, their errors, and the registration of channels. The suite in channels/ moves the tensors."""
 
 import pytest
 import torch
@@ -150,7 +150,7 @@ def test_a_cpu_program_never_touches_an_accelerator(cluster):
 
     workers = group(cluster, maps("w1", {"cpu": "cpu"}), {}, set_up=forbid)
     workers[0].do(ping, "w1", elements=1 << 20)
-    assert workers[0].do(rpc.get_link_info, "w1").channels == ("basic", "cuda_basic")
+    assert workers[0].do(rpc.get_link_info, "w1").channels == ("basic", "cuda_ipc", "cuda_basic")
     shut_down(*workers)
     assert not any(worker.do(torch.cuda.is_initialized) for worker in workers)
 

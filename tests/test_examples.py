@@ -39,6 +39,12 @@ def test_cartpole_is_solved_although_an_actor_is_killed(cluster):
 
 
 @pytest.mark.slow
+def test_the_nixl_channel_carries_a_tensor(cluster):
+    output = cluster.run(*cluster.lone_host().command(sys.executable, EXAMPLES / "nixl_channel.py"))
+    assert "8000000 bytes went there and back by nixl" in output
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_split_distilgpt2_has_the_losses_of_a_whole_one(cluster):
     output = cluster.run(*FARCALL_RUN, "python", EXAMPLES / "split_gpt2.py", timeout=800)

@@ -176,6 +176,20 @@ def test_what_a_remote_module_cannot_do_raises(caller):
             RemoteModule("w1", list)(torch.ones(1))
 
 
+@pytest.mark.parametrize(
+    ("place", "error", "text"),
+    [
+        ("w1/cuda:0/cuda:1", ValueError, "Could not parse remote_device: w1/cuda:0/cuda:1"),
+        ("/cpu", ValueError, "Could not parse remote_device: /cpu"),
+        ("w1/", RuntimeError, "Device string must not be empty"),
+        ("w1/foo", RuntimeError, "device type at start of device string: foo"),
+    ],
+)
+def test_a_bad_place_for_a_remote_module_is_named(place, error, text):
+    with pytest.raises(error, match=text):
+        RemoteModule(place, nn.Linear, (2, 2))
+
+
 WITHOUT_TORCHS_RPC = """
 import sys, pytest, switch_checks
 switch_checks.hide_torchs_rpc()

@@ -1,5 +1,6 @@
 """All that the native module calls in Python."""
 
+import asyncio
 import contextvars
 import pickle
 import warnings
@@ -7,13 +8,13 @@ from types import CoroutineType, FunctionType, SimpleNamespace
 
 import torch
 
-from farcall import _native
+from farcall import _native, _streams
 from farcall.autograd._graph import ContextState, Recorder, attach
 from farcall.autograd._pass import Share
 from farcall.autograd._reentry import watch_engine
 from farcall.autograd._replicas import watch_data_parallel
 from farcall.rpc import _handlers, _rref, _thread_state, functions
-from farcall.rpc._errors import CallCancelledError, NoMemoryError, WorkerLostError
+from farcall.rpc._errors import CallCancelledError, NoMemoryError, WorkerLostError, no_memory_error
 from farcall.serialization import _blocks, _exceptions, _pickling, _tensors
 
 __all__ = ["connect"]
@@ -42,6 +43,15 @@ def connect() -> None:
             view_block=_blocks.view_block,
             is_inference_mode=torch.is_inference_mode_enabled,
             inference_mode=torch.inference_mode,
+            cuda_globals=vars(torch.cuda),
+            device_guard=torch.cuda.device,
+            allocate_block=_streams.allocate_block,
+            copy_block=_blocks.copy_block,
+            arrived=_streams.Arrived,
+            made=_streams.Made,
+            has_strayed=_streams.has_strayed,
+            carry_streams=_streams.carry,
+            running_loop=asyncio._get_running_loop,
             new_pickler=_pickling.new_pickler,
             loads=pickle.loads,
             reducers=_pickling.REDUCERS,
@@ -66,7 +76,8 @@ def connect() -> None:
             unpickling_error=_exceptions.explain_unpickling,
             lost_error=WorkerLostError,
             cancelled_error=CallCancelledError,
-            memory_error=NoMemoryError,
+            memory_error_type=NoMemoryError,
+            memory_error=no_memory_error,
             is_shortage=_exceptions.is_shortage,
             context_state=ContextState,
             recorder=Recorder,

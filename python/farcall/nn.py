@@ -150,11 +150,14 @@ class RemoteModule(nn.Module):
 
 
 def _parse(remote_device: str) -> tuple[str | int, str]:
-    worker, _, device = remote_device.partition("/")
-    if not worker:
-        raise ValueError(f"remote_device must be WORKER/DEVICE, rank:N/DEVICE or WORKER, not {remote_device!r}")
+    worker, slash, device = remote_device.partition("/")
+    if not worker or "/" in device:
+        raise ValueError(
+            f"Could not parse remote_device: {remote_device}. The valid format is '<workername>/<device>', "
+            "where the worker may be given as rank:N, and /cpu may be left out"
+        )
     rank = worker.removeprefix("rank:")
-    return int(rank) if rank != worker and rank.isdigit() else worker, str(torch.device(device or "cpu"))
+    return int(rank) if rank != worker and rank.isdigit() else worker, str(torch.device(device if slash else "cpu"))
 
 
 def _restore(kind: type[RemoteModule], on: str | int, device: str, module_rref: Any, training: bool) -> RemoteModule:

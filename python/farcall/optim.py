@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from farcall import autograd, rpc
+from farcall._streams import hand_to_default_streams, take_from_default_streams
 from farcall.autograd._context import entered
 from farcall.autograd._leaves import claimed, lent
 
@@ -106,8 +107,11 @@ class DistributedOptimizer:
 
     def step(self, context_id: int) -> None:
         """Update the parameters with the gradients that a context holds, and wait for every owner."""
+        # This worker may own some of the parameters, and updates them on the default streams.
+        hand_to_default_streams(None)
         with entered(context_id):
             _finish([shard.rpc_async().step(context_id) for shard in self._shards])
+        take_from_default_streams(None)
 
     def set_lr(self, lr: float | Sequence[float]) -> None:
         """Set the learning rate of all the parameters, or of each group."""

@@ -1,7 +1,8 @@
 """Run the RPC test suite that ships inside the torch wheel, on farcall or on torch's own RPC.
 
 Each row of tests.tsv holds a tier, a test and, for some, the reason for the tier. The tiers calls, rrefs, dynamic
-and training must pass, and run by default. The tier cuda needs GPUs, and internals tests torch's implementation
+and training must pass, and run by default. The tier cuda needs GPUs or tests/cudasim/run, sparse needs real ones,
+and internals tests torch's implementation
 rather than its behaviour. Workers are forked from this process, so no test pays for importing torch.
 """
 
@@ -17,6 +18,7 @@ import time
 import traceback
 import unittest
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
@@ -26,6 +28,7 @@ from typing import NoReturn
 TESTS = Path(__file__).with_name("tests.tsv")
 REQUIRED_TIERS = ["calls", "rrefs", "dynamic", "training"]
 TORCH_SUITES = "torch.testing._internal.distributed"
+SKIPPED = 77
 
 
 def switch_to_farcall() -> None:
@@ -59,26 +62,27 @@ def load_test(test_id: str) -> unittest.TestCase:
 
 
 def run_in_this_process(test_id: str, log: int) -> NoReturn:
-    """Exit with status 0 only if the test ran and passed. A skip is a failure."""
-    passed = False
+    """Exit with status 0 only if the test ran and passed."""
+    status = 1
     try:
         os.setpgid(0, 0)
         os.dup2(log, 1)
         os.dup2(log, 2)
         result = unittest.TextTestRunner().run(load_test(test_id))
-        passed = result.wasSuccessful() and not result.skipped
+        if result.wasSuccessful():
+            status = SKIPPED if result.skipped else 0
     except BaseException:
         traceback.print_exc()
     finally:
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(0 if passed else 1)
+        os._exit(status)
 
 
 @dataclass
 class Verdict:
     test_id: str
-    passed: bool
+    status: int
     seconds: float
     output: str
 
@@ -106,7 +110,9 @@ class Run:
         os.close(self._pidfd)
         with self._log:
             self._log.seek(0)
-            return Verdict(self._test_id, status == 0, time.monotonic() - self.began, self._log.read())
+            return Verdict(
+                self._test_id, os.waitstatus_to_exitcode(status), time.monotonic() - self.began, self._log.read()
+            )
 
 
 def run_all(test_ids: list[str], jobs: int, limit: float) -> Iterator[Verdict]:
@@ -135,6 +141,7 @@ def main() -> int:
     parser.add_argument("-j", type=int, default=2, metavar="N", help="tests at a time")
     parser.add_argument("-v", action="store_true", help="list the tests that pass too")
     parser.add_argument("-q", action="store_true", help="leave out the output of the tests that fail")
+    parser.add_argument("--allow-skips", action="store_true", help="for a machine with too few GPUs")
     parser.add_argument("--limit", type=float, default=90, metavar="SECONDS", help="after which a test has hung")
     args = parser.parse_args()
     test_ids = [test_id for tier, test_id, *_ in rows if tier in args.tier and re.search(args.k, test_id)]
@@ -144,6 +151,10 @@ def main() -> int:
         parser.error("-j must be at least 1")
 
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    # Without these, importing torch's suite starts CUDA here, and the forked workers cannot use it.
+    os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", TORCHINDUCTOR_TRITON_DISABLE_DEVICE_DETECTION="1")
+    if "cudasim" in os.environ.get("LD_PRELOAD", ""):
+        import_module("cudasim")
     if args.on == "farcall":
         switch_to_farcall()
     with warnings.catch_warnings(action="ignore"):
@@ -151,15 +162,17 @@ def main() -> int:
         for one_test_per_module in {test_id.split(":")[0]: test_id for test_id in test_ids}.values():
             load_test(one_test_per_module)
 
-    failed = 0
+    words = {0: "ok", SKIPPED: "skip" if args.allow_skips else "FAIL"}
+    counts = Counter[str]()
     for verdict in run_all(test_ids, args.j, args.limit):
-        failed += not verdict.passed
-        if args.v or not verdict.passed:
-            print(f"{'ok' if verdict.passed else 'FAIL'}\t{verdict.test_id}\t{verdict.seconds:.1f} s")
-        if not verdict.passed and not args.q:
+        word = words.get(verdict.status, "FAIL")
+        counts[word] += 1
+        if args.v or word == "FAIL":
+            print(f"{word}\t{verdict.test_id}\t{verdict.seconds:.1f} s")
+        if word == "FAIL" and not args.q:
             print(verdict.output[-4000:])
-    print(f"{len(test_ids) - failed} passed, {failed} failed")
-    return 1 if failed else 0
+    print(f"{counts['ok']} passed, {counts['FAIL']} failed" + (f", {counts['skip']} skipped" if counts["skip"] else ""))
+    return 1 if counts["FAIL"] else 0
 
 
 if __name__ == "__main__":

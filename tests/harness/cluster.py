@@ -9,7 +9,7 @@ from unittest import mock
 
 from torch.distributed import rpc
 
-from harness.hosts import make_hosts
+from harness.hosts import make_hosts, make_lone_host
 from harness.waiting import DEADLINE, MARKS_VARIABLE, Hung
 from harness.worker import Worker
 
@@ -94,6 +94,10 @@ class Cluster:
     def hosts(self, count):
         """`count` hosts on one network, for `group` or `worker`. Skips the test where that is not permitted."""
         return make_hosts(count, self.worker)
+
+    def lone_host(self):
+        """A host with only loopback. Skips the test where that is not permitted."""
+        return make_lone_host(self.worker)
 
     def launch(self, *command, **options):
         """Start a program in a fresh interpreter or otherwise, as a `Popen` whose stdout includes its stderr."""

@@ -10,7 +10,7 @@ import pytest
 
 from harness.waiting import until
 
-__all__ = ["Host", "make_hosts"]
+__all__ = ["Host", "make_hosts", "make_lone_host"]
 
 _CLONE_NEWNET = 0x40000000
 
@@ -111,6 +111,14 @@ def make_hosts(count, new_process):
         host.connect()
     until(lambda: bridge.run("bridge", "link").count("state forwarding") == count, "the bridge to forward")
     return hosts
+
+
+def make_lone_host(new_process):
+    """A host that has nothing but loopback, for other people's runtimes, which probe every network that they find."""
+    host = Host(new_process("lone-host"), 0)
+    host.address = "127.0.0.1"
+    host.run("ip", "link", "set", "lo", "up")
+    return host
 
 
 def _call_libc(name, *args):

@@ -3,15 +3,16 @@
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import logging
 import multiprocessing
 import os
 import signal
 import sys
 import traceback
+from importlib import import_module
 
 import cloudpickle
-import psutil
 
 from harness.waiting import DEADLINE, Hung, until
 
@@ -26,7 +27,7 @@ class Died(AssertionError):
 
 
 class Worker:
-    """A process that runs commands on its main thread, in order. `process` is its `psutil.Process`."""
+    """A process that runs commands on its main thread, in order."""
 
     def __init__(self, name, log):
         self.name = name
@@ -37,9 +38,13 @@ class Worker:
         self._child.start()
         theirs.close()
         self.pid = self._child.pid
-        self.process = psutil.Process(self.pid)
         os.setpgid(self.pid, self.pid)
         self._killed = False
+
+    @functools.cached_property
+    def process(self):
+        """Its `psutil.Process`. The tests for a machine with a GPU do without that package."""
+        return import_module("psutil").Process(self.pid)
 
     def start(self, function, /, *args, **kwargs):
         """Send a command without waiting. Each `start` is matched by one `result` or `error`."""
@@ -75,11 +80,11 @@ class Worker:
 
     def stop(self):
         """SIGSTOP the process, and wait until all of its threads have stopped."""
-        self.process.suspend()
+        os.kill(self.pid, signal.SIGSTOP)
         until(lambda: os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG), f"{self.name} to stop")
 
     def resume(self):
-        self.process.resume()
+        os.kill(self.pid, signal.SIGCONT)
 
     def output(self):
         """All that the process has written to stdout and stderr."""

@@ -9,7 +9,7 @@
 //! | [`Network`] | A session with each peer, and the links that serve them |
 //! | [`References`], [`ContextTable`], [`Gathering`] | Their protocols' machines |
 //! | [`Members`], [`Rendezvous`] | The roster, and the store |
-//! | [`Messenger`] | Tensors on their way through channels |
+//! | [`Messenger`] | Tensors on their way through channels, and the channels' ends |
 //! | [`Caller`], [`Passes`], [`Callee`] | Calls in flight, backward passes, and requests that have not started |
 //! | [`Leaving`] | The end of the group |
 //!
@@ -23,12 +23,13 @@
 //! 2. The roster.
 //! 3. The gathers' machine, or a reference's slot.
 //! 4. The callee's held requests.
-//! 5. Each other table of a part: references, contexts, passes, calls, transfers, observers, shutdown.
-//! 6. The scheduler's state.
-//! 7. The network's lists of peers and links.
-//! 8. A peer's contact.
-//! 9. A peer's session.
-//! 10. The dial queue, each [`Notify`](crate::Notify), and the pool.
+//! 5. Each other table of a part: references, contexts, passes, calls, observers, shutdown.
+//! 6. The messenger's transfers, or its channels' ends.
+//! 7. The scheduler's state.
+//! 8. The network's lists of peers and links.
+//! 9. A peer's contact.
+//! 10. A peer's session.
+//! 11. The dial queue, each [`Notify`](crate::Notify), and the pool.
 
 mod api;
 mod carrier;
@@ -199,7 +200,12 @@ impl Agent {
         if self.is_stopped() {
             return Ok(());
         }
-        let outcome = if graceful { self.leaving.await_end_of_work(deadline(timeout)) } else { Ok(()) };
+        let deadline = deadline(timeout);
+        let finish_work = || {
+            self.leaving.await_end_of_work(deadline)?;
+            self.messenger.pairs.await_settlements(deadline)
+        };
+        let outcome = if graceful { finish_work() } else { Ok(()) };
         self.stop();
         outcome
     }
@@ -223,6 +229,7 @@ impl Agent {
         self.references.clear();
         self.contexts.lose(|_| true);
         self.passes.lose(|_| true);
+        self.messenger.pairs.stop();
         self.gathering.clear();
         self.members.clear_observers();
         self.scheduler.discard(Arc::new(directory));

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use farcall_link::Registry;
-use farcall_link::channel::{self, Channel};
+use farcall_link::channel::{self, AnyChannel};
 use farcall_link::transport::tcp::{Network, Tcp, Tls};
 use farcall_link::transport::{self, Transport};
 use farcall_proto::handshake::Secret;
@@ -36,6 +36,8 @@ pub struct Settings {
     pub start_timeout: Duration,
     /// Bytes of requests to one peer that may queue here before callers wait.
     pub queue_limit: u64,
+    /// Bytes on each GPU that may hold tensors on their way to other workers of this host.
+    pub cuda_ipc_limit: u64,
 }
 
 /// What a program has set in place of the environment. Each field is the one of [`Settings`] or its [`Network`].
@@ -127,6 +129,7 @@ impl Settings {
             peer_timeout: variables.timeout("FARCALL_PEER_TIMEOUT")?.unwrap_or(Duration::from_secs(30)),
             start_timeout: variables.timeout("FARCALL_START_TIMEOUT")?.unwrap_or(Duration::from_secs(1800)),
             queue_limit: variables.bytes("FARCALL_QUEUE_LIMIT")?.unwrap_or(4 << 30),
+            cuda_ipc_limit: variables.bytes_or_zero("FARCALL_CUDA_IPC_LIMIT")?.unwrap_or(1 << 30),
         })
     }
 
@@ -174,7 +177,7 @@ pub struct Config {
     /// The transports to offer.
     pub transports: Registry<dyn Transport>,
     /// The channels to offer.
-    pub channels: Registry<dyn Channel>,
+    pub channels: Registry<AnyChannel>,
     /// The accelerators that this worker may use.
     pub devices: Vec<Device>,
     /// For each callee's name, where the tensors of requests go. Replies take the inverse.

@@ -1,20 +1,23 @@
 //! A message as the runtime sees it, and its way through the channels.
 
+mod arriving;
+mod chores;
+mod limit;
 mod pack;
+mod pairs;
 pub(crate) mod routes;
 mod send;
 mod transfer;
 mod unpack;
 
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Instant;
 
-use farcall_link::channel::{Arrival, Block, Route};
-use farcall_link::{Buffer, Part, Pool};
+use farcall_link::channel::{Arrival, Block};
+use farcall_link::{Buffer, Part};
 use farcall_proto::WorkerId;
-use farcall_proto::envelope::{Format, Routed};
+use farcall_proto::envelope::Format;
 use farcall_proto::refs::Status;
 use farcall_proto::tensor::{Descriptor, Device};
 
@@ -23,10 +26,12 @@ use crate::local::Local;
 use crate::net::Network;
 use crate::refs::References;
 use crate::scheduler::Scheduler;
-use crate::{Agent, Config, Context, Error, Ref};
+use crate::{Context, Error, Ref};
+use arriving::Arriving;
 pub(crate) use pack::trailing_size;
+use pairs::Pairs;
 pub(crate) use send::own_lane;
-use transfer::{Transfer, Transfers};
+use transfer::Transfers;
 
 /// Which way a message goes through the device map between a caller and its callee.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +59,7 @@ pub struct Outgoing<'a> {
     pub refs: Vec<Ref>,
     /// The autograd context, and whether gradients are being recorded in it.
     pub context: Option<(Arc<Context>, bool)>,
-    /// Set by a sender that [`Agent::is_quick`] has told that there is room, and that therefore cannot wait for it.
+    /// Set by a sender that [`Agent::is_quick`](crate::Agent::is_quick) has told that there is room, and that therefore cannot wait for it.
     pub admitted: bool,
 }
 
@@ -76,7 +81,7 @@ pub struct Incoming {
     pub context: Option<(Arc<Context>, bool)>,
     deadline: Option<Instant>,
     blocks: Vec<Buffer>,
-    routed: Vec<(Routed, Option<Transfer>)>,
+    routed: Vec<Arriving>,
 }
 
 impl Incoming {
@@ -85,56 +90,29 @@ impl Incoming {
         self.routed.is_empty() && self.refs.iter().all(|reference| reference.status() != Status::Unconfirmed)
     }
 
+    pub(crate) fn has_routed_blocks(&self) -> bool {
+        !self.routed.is_empty()
+    }
+
     /// Waits until the owner of each reference knows of this holder, or is lost.
     pub fn confirm(&self) -> Result<(), Error> {
         self.refs.iter().try_for_each(|reference| reference.confirm(self.deadline))
     }
 
-    /// Makes the chunks and confirmations that are still coming due by `deadline`.
+    /// Makes the blocks and confirmations that are still coming due by `deadline`.
     pub(crate) fn expire_at(&mut self, deadline: Option<Instant>) {
         self.deadline = deadline;
-        for transfer in self.routed.iter_mut().filter_map(|(_, transfer)| transfer.as_mut()) {
-            transfer.deadline = deadline;
-        }
     }
 
     /// The tensor memory, each block on its target device. Waits for those that are still coming.
-    pub fn take_blocks(&mut self, agent: &Agent) -> Result<Vec<Arrival>, Error> {
+    pub fn take_blocks(&mut self) -> Result<Vec<Arrival>, Error> {
         let mut routed = std::mem::take(&mut self.routed).into_iter().peekable();
-        let arrive = |(first, index): (Buffer, u32)| match routed.next_if(|(next, _)| next.block == index) {
-            Some((routed, transfer)) => receive_block(agent.config(), agent.pool(), routed, first, transfer),
+        let arrive = |(first, index): (Buffer, u32)| match routed.next_if(|next| next.index == index) {
+            Some(block) => block.receive(first, self.deadline),
             None => Ok(Arrival::Host(first)),
         };
         std::mem::take(&mut self.blocks).into_iter().zip(0..).map(arrive).collect()
     }
-}
-
-/// Takes a block through its channel: its `first` part, and then the chunks of `transfer`.
-fn receive_block(
-    config: &Config,
-    pool: &Pool,
-    Routed { channel: name, source, target, size, .. }: Routed,
-    first: Buffer,
-    transfer: Option<Transfer>,
-) -> Result<Arrival, Error> {
-    let route = Route { source, target, size };
-    let Route { source, target, .. } = &route;
-    let failure = || format!("{} cannot receive a tensor from {source} to {target} by channel {name}", config.name);
-    let channel = config.channels.get(&name).filter(|channel| channel.serves(&source.kind, &target.kind));
-    let channel = channel.ok_or_else(|| Error::Message(format!("{}: it has no such channel", failure())))?;
-    let mut rest = transfer.iter().flat_map(|transfer| std::iter::from_fn(|| transfer.next().transpose()));
-    match channel.receive(first, &mut rest, &route, pool) {
-        Ok(Arrival::Host(buffer)) if buffer.size() as u64 != size => {
-            Err(Error::Message(format!("{}: the block has the wrong size", failure())))
-        }
-        Ok(arrival) => Ok(arrival),
-        Err(error) => Err(error.downcast::<Error>().unwrap_or_else(|error| channel_error(&failure(), &error))),
-    }
-}
-
-fn channel_error(failure: &str, error: &io::Error) -> Error {
-    let text = format!("{failure}: {error}");
-    if error.kind() == io::ErrorKind::OutOfMemory { Error::Memory(text) } else { Error::Message(text) }
 }
 
 /// Turns the runtime's messages into envelopes and parts, sends them, and turns them back.
@@ -145,6 +123,7 @@ pub(crate) struct Messenger {
     references: Arc<References>,
     contexts: Arc<ContextTable>,
     pub transfers: Arc<Transfers>,
+    pub pairs: Arc<Pairs>,
     /// Bytes of this worker's requests to itself that have not started.
     pub queued_for_self: AtomicU64,
     warned_of_backlog: AtomicBool,
@@ -165,6 +144,7 @@ impl Messenger {
             references: references.clone(),
             contexts: contexts.clone(),
             transfers: Transfers::new(local, scheduler),
+            pairs: Pairs::new(local, scheduler, network),
             queued_for_self: AtomicU64::new(0),
             warned_of_backlog: AtomicBool::new(false),
         })

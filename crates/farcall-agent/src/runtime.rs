@@ -21,6 +21,11 @@ pub trait Runtime: Send + Sync + 'static {
         work();
     }
 
+    /// From within [`enter`](Self::enter), runs `work` that may wait and does not need the runtime.
+    fn leave(&self, work: Box<dyn FnOnce() + Send>) {
+        work();
+    }
+
     /// Called on each of the agent's threads as it ends.
     fn retire_thread(&self) {}
 

@@ -1,9 +1,12 @@
 //! Channels carry tensor memory, for the CPU and accelerators alike.
 //!
 //! A channel turns a block on the source device into bytes for the link, and those bytes into a block
-//! on the target device. The bytes may be the block itself, or only say where to find it.
+//! on the target device. A [`Channel`] treats all peers alike, and suits bytes that are the block itself. A
+//! [`PeerChannel`] knows its peer, and suits bytes that only say where to find the block.
 
 mod basic;
+mod peer;
+mod wait;
 
 use std::any::Any;
 use std::io;
@@ -11,6 +14,8 @@ use std::sync::Arc;
 
 pub use basic::Basic;
 use farcall_proto::tensor::Device;
+pub use peer::{Outcome, Pair, Parcel, PeerChannel, Receiver, Sender, Services, Settlement};
+pub use wait::{WaitLimit, wait_until};
 
 use crate::{Buffer, Part, Plugin, Pool, Registry};
 
@@ -29,6 +34,9 @@ pub enum Arrival {
     /// Memory that only the program's runtime understands.
     Foreign(Box<dyn Any + Send>),
 }
+
+/// How much more than its block a channel may put on the link.
+pub const SLACK: u64 = 64 << 10;
 
 /// One block's journey.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,16 +80,66 @@ pub trait Channel: Plugin {
     ) -> io::Result<Arrival>;
 }
 
+/// A channel of either kind.
+pub enum AnyChannel {
+    /// It treats all peers alike.
+    Plain(Box<dyn Channel>),
+    /// It has ends for each.
+    Peer(Box<dyn PeerChannel>),
+}
+
+impl AnyChannel {
+    /// `channel`, ready to register.
+    pub fn plain(channel: impl Channel) -> Arc<Self> {
+        Arc::new(Self::Plain(Box::new(channel)))
+    }
+
+    /// `channel`, ready to register.
+    pub fn peer(channel: impl PeerChannel) -> Arc<Self> {
+        Arc::new(Self::Peer(Box::new(channel)))
+    }
+
+    /// Whether it moves memory between devices of these types.
+    pub fn serves(&self, source: &Device, target: &Device) -> bool {
+        match self {
+            Self::Plain(channel) => channel.serves(&source.kind, &target.kind),
+            Self::Peer(channel) => channel.serves(&source.kind, &target.kind),
+        }
+    }
+
+    fn plugin(&self) -> &dyn Plugin {
+        match self {
+            Self::Plain(channel) => &**channel,
+            Self::Peer(channel) => &**channel,
+        }
+    }
+}
+
+impl Plugin for AnyChannel {
+    fn name(&self) -> &str {
+        self.plugin().name()
+    }
+
+    fn priority(&self) -> i32 {
+        self.plugin().priority()
+    }
+
+    fn same_host_only(&self) -> bool {
+        self.plugin().same_host_only()
+    }
+}
+
 /// A registry of [`Basic`] that also knows TensorPipe's names.
-pub fn registry() -> Registry<dyn Channel> {
-    let mut registry = Registry::<dyn Channel>::new(&[
-        ("cma", Some(Basic::NAME)),
-        ("mpt_uv", Some(Basic::NAME)),
-        ("cuda_basic", None),
-        ("cuda_ipc", Some("cuda_basic")),
-        ("cuda_xth", Some("cuda_basic")),
-        ("cuda_gdr", Some("cuda_basic")),
+pub fn registry() -> Registry<AnyChannel> {
+    const DIRECT_OR_STAGED: &[&str] = &["cuda_ipc", "cuda_basic"];
+    let mut registry = Registry::new(&[
+        ("cma", &[Basic::NAME]),
+        ("mpt_uv", &[Basic::NAME]),
+        ("cuda_basic", &["cuda_basic"]),
+        ("cuda_ipc", DIRECT_OR_STAGED),
+        ("cuda_xth", DIRECT_OR_STAGED),
+        ("cuda_gdr", DIRECT_OR_STAGED),
     ]);
-    registry.register(Arc::new(Basic)).expect("the registry is empty");
+    registry.register(AnyChannel::plain(Basic)).expect("the registry is empty");
     registry
 }

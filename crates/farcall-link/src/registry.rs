@@ -32,11 +32,14 @@ pub enum RegistryError {
     Unknown(String, String),
 }
 
+/// Names from elsewhere, each with the entries that it stands for here, best first. Those that are not registered
+/// are skipped.
+type Aliases = &'static [(&'static str, &'static [&'static str])];
+
 /// Transports or channels, by name.
 pub struct Registry<T: ?Sized> {
     entries: Vec<(i32, Arc<T>)>,
-    /// Other names, each for a registered one or (`None`) for something that is skipped here.
-    aliases: &'static [(&'static str, Option<&'static str>)],
+    aliases: Aliases,
 }
 
 impl<T: ?Sized> Clone for Registry<T> {
@@ -46,7 +49,7 @@ impl<T: ?Sized> Clone for Registry<T> {
 }
 
 impl<T: Plugin + ?Sized> Registry<T> {
-    pub(crate) fn new(aliases: &'static [(&'static str, Option<&'static str>)]) -> Self {
+    pub(crate) fn new(aliases: Aliases) -> Self {
         Self { entries: Vec::new(), aliases }
     }
 
@@ -79,23 +82,28 @@ impl<T: Plugin + ?Sized> Registry<T> {
     pub fn select(&mut self, names: &[impl AsRef<str>]) -> Result<(), RegistryError> {
         let mut chosen: Vec<(i32, Arc<T>)> = Vec::new();
         for name in names.iter().map(AsRef::as_ref) {
-            let entry = match (self.get(name), self.aliases.iter().find(|(alias, _)| *alias == name)) {
-                (Some(entry), _) => Some(entry),
-                (None, Some((_, meant))) => meant.and_then(|meant| self.get(meant)),
-                (None, None) => {
-                    let aliases =
-                        self.aliases.iter().map(|(alias, _)| *alias).filter(|alias| self.get(alias).is_none());
-                    let known = self.iter().map(|entry| entry.name()).chain(aliases);
-                    return Err(RegistryError::Unknown(name.to_owned(), known.collect::<Vec<_>>().join(", ")));
+            for entry in self.meant_by(name)? {
+                if chosen.iter().all(|(_, other)| other.name() != entry.name()) {
+                    // Steps this wide let an order that a user gave outweigh the other worker's defaults.
+                    chosen.push((-(chosen.len() as i32).saturating_mul(1 << 16), entry.clone()));
                 }
-            };
-            if let Some(entry) = entry.filter(|entry| chosen.iter().all(|(_, other)| other.name() != entry.name())) {
-                // Steps this wide let an order that a user gave outweigh the other worker's defaults.
-                chosen.push((-(chosen.len() as i32).saturating_mul(1 << 16), entry.clone()));
             }
         }
         self.entries = chosen;
         Ok(())
+    }
+
+    fn meant_by(&self, name: &str) -> Result<Vec<&Arc<T>>, RegistryError> {
+        match (self.get(name), self.aliases.iter().find(|(alias, _)| *alias == name)) {
+            (Some(entry), Some((_, meant))) if !meant.contains(&name) => Ok(vec![entry]),
+            (Some(entry), None) => Ok(vec![entry]),
+            (_, Some((_, meant))) => Ok(meant.iter().filter_map(|meant| self.get(meant)).collect()),
+            (None, None) => {
+                let aliases = self.aliases.iter().map(|(alias, _)| *alias).filter(|alias| self.get(alias).is_none());
+                let known = self.iter().map(|entry| entry.name()).chain(aliases);
+                Err(RegistryError::Unknown(name.to_owned(), known.collect::<Vec<_>>().join(", ")))
+            }
+        }
     }
 
     /// What to put on a worker's card.
@@ -109,7 +117,19 @@ impl<T: Plugin + ?Sized> Registry<T> {
     /// The entries that work with a peer that offers `theirs`, best first. The peer finds the same.
     pub fn shared_with(&self, theirs: &[Offer], same_host: bool) -> Vec<Arc<T>> {
         let ours = self.offers();
-        let common = negotiate::common(&ours, theirs).into_iter().filter_map(|name| self.get(name));
+        let mut names = negotiate::common(&ours, theirs);
+        // An entry that ties with its fallback goes ahead of it, whatever their names.
+        for (_, meant) in self.aliases {
+            let place = |name| names.iter().position(|other| *other == name);
+            if let [better, fallback] = **meant
+                && let (Some(from), Some(to)) = (place(better), place(fallback))
+                && to < from
+                && negotiate::score(&ours, theirs, better) == negotiate::score(&ours, theirs, fallback)
+            {
+                names[to..=from].rotate_right(1);
+            }
+        }
+        let common = names.into_iter().filter_map(|name| self.get(name));
         common.filter(|entry| same_host || !entry.same_host_only()).cloned().collect()
     }
 }

@@ -106,7 +106,7 @@ const LEAST_WAIT: Duration = Duration::from_millis(1);
 
 /// A registry of `shm` and `tcp` that also knows TensorPipe's names.
 pub fn registry(tcp: tcp::Tcp) -> Registry<dyn Transport> {
-    let mut registry = Registry::new(&[("uv", Some("tcp")), ("ibv", Some("tcp"))]);
+    let mut registry = Registry::new(&[("uv", &["tcp"]), ("ibv", &["tcp"])]);
     for transport in [Arc::new(shm::Shm) as Arc<dyn Transport>, Arc::new(tcp)] {
         registry.register(transport).expect("the built-in names differ");
     }

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::Arc;
 
-use farcall_link::channel::{self, Arrival, Block, Channel, Route, Shipment};
+use farcall_link::channel::{self, AnyChannel, Arrival, Block, Channel, Route, Shipment};
 use farcall_link::{Buffer, Plugin, Pool, Registry};
+use farcall_proto::tensor::Device;
 use proptest::collection::btree_map;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -63,9 +63,10 @@ fn priorities() -> impl Strategy<Value = BTreeMap<usize, i32>> {
     btree_map(0..NAMES.len(), prop_oneof![-2..3, any::<i32>(), Just(i32::MIN), Just(i32::MAX)], 0..=NAMES.len())
 }
 
-fn choice(ours: &Registry<dyn Channel>, theirs: &Registry<dyn Channel>, near: bool, pair: [&str; 2]) -> Option<String> {
+fn choice(ours: &Registry<AnyChannel>, theirs: &Registry<AnyChannel>, near: bool, pair: [&str; 2]) -> Option<String> {
     let shared = ours.shared_with(&theirs.offers(), near);
-    shared.iter().find(|channel| channel.serves(pair[0], pair[1])).map(|channel| channel.name().to_owned())
+    let [source, target] = pair.map(|kind| Device { kind: kind.into(), index: 0 });
+    shared.iter().find(|channel| channel.serves(&source, &target)).map(|channel| channel.name().to_owned())
 }
 
 proptest! {
@@ -84,7 +85,7 @@ proptest! {
         let [one, other] = ends.each_ref().map(|priorities| {
             let mut registry = channel::registry();
             for (&index, &priority) in priorities {
-                registry.register(Arc::new(declare(index, priority))).unwrap();
+                registry.register(AnyChannel::plain(declare(index, priority))).unwrap();
             }
             registry
         });

@@ -9,7 +9,7 @@ use crate::credit::{Credit, WindowId};
 use crate::refs::{self, RefKey};
 use crate::roster::Snapshot;
 use crate::tensor::{Descriptor, Device};
-use crate::{WorkerId, gather, shutdown};
+use crate::{WorkerId, gather, pairing, shutdown};
 
 /// The name of the service that posts a value to a gather or a barrier.
 pub const GATHER: &str = "farcall.gather";
@@ -146,6 +146,8 @@ pub struct Routed {
     pub size: u64,
     /// The number of the chunks that follow this message, if any do.
     pub transfer: Option<u64>,
+    /// The number under which to settle the block, if its channel wants to know what became of it.
+    pub loan: Option<u64>,
 }
 
 /// Why a call failed on the callee.
@@ -209,4 +211,6 @@ pub enum Control {
     },
     /// About a barrier or an all-gather.
     Gather(gather::Note),
+    /// About a peer channel.
+    Pairing(Box<pairing::Note>),
 }

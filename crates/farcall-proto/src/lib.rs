@@ -18,6 +18,7 @@ pub mod handshake;
 pub mod layout;
 pub mod limits;
 pub mod negotiate;
+pub mod pairing;
 pub mod refs;
 pub mod roster;
 pub mod session;

@@ -17,10 +17,11 @@ use pyo3::{IntoPyObjectExt, intern};
 use crate::autograd::{self, PyContext};
 use crate::errors::{OrRaise, explain_shortage};
 use crate::interpreter::{ExitGuard, attach, interrupt_with, take_interruption};
+use crate::kept::Kept;
 use crate::profiler::{Range, title};
 use crate::promise::{Promise, outcome};
 use crate::reference::Reference;
-use crate::runtime::{clean_up, keep, kept, report};
+use crate::runtime::{clean_up, report};
 use crate::values::function::home_of;
 use crate::values::{Encoded, Encoder, overriding};
 
@@ -272,7 +273,7 @@ impl PyAgent {
     }
 
     fn own(&self, py: Python<'_>, value: Py<PyAny>) -> PyResult<Reference> {
-        self.0.own(keep(Ok(value))).map(Reference::from).or_raise(py)
+        self.0.own(Kept::made_here(py, value)?).map(Reference::from).or_raise(py)
     }
 
     fn promise(&self) -> Promise {
@@ -329,7 +330,9 @@ impl PyAgent {
         let gathered = py.detach(|| self.0.gather(names.as_deref(), deadline, gives.then_some(&mut deposit)));
         let mut values = Vec::new();
         for (card, value) in gathered.or_raise(py)? {
-            let value = value.as_ref().and_then(|value| kept(value).as_ref().ok());
+            let kept = value.as_ref().map(Kept::of);
+            kept.map(|kept| kept.take(py)).transpose()?;
+            let value = kept.and_then(|kept| kept.outcome.as_ref().ok());
             values.push((card.name.clone(), value.map_or_else(|| py.None(), |value| value.clone_ref(py))));
         }
         Ok(values)

@@ -140,7 +140,7 @@ impl PyPass {
     /// Waits for the gradients of a message that this worker sent.
     fn receive<'py>(&self, py: Python<'py>, message: Stamp) -> PyResult<Bound<'py, PyAny>> {
         let gradients = py.detach(|| self.0.receive(from_stamp(message))).map_err(|error| self.failed(py, error))?;
-        decode(py, self.0.agent(), gradients)
+        Ok(decode(py, self.0.agent(), gradients)?.value)
     }
 }
 

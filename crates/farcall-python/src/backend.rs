@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::agent::{PyAgent, Seconds};
-use crate::channel::PyChannel;
+use crate::channel::{cuda_ipc, from_adapter};
 use crate::devices::{DeviceMaps, parse_device_maps, parse_devices};
 use crate::errors::OrRaise;
 use crate::interpreter::{attach, interrupt_with};
@@ -32,7 +32,7 @@ pub struct Options {
     peer_timeout: Option<f64>,
     transports: Option<Vec<String>>,
     channels: Option<Vec<String>>,
-    extra_channels: Vec<PyChannel>,
+    extra_channels: Vec<Py<PyAny>>,
     devices: Vec<String>,
     device_maps: DeviceMaps,
 }
@@ -53,8 +53,9 @@ impl Options {
         let bad =
             |option: &'static str| move |error: RegistryError| PyValueError::new_err(format!("{option}: {error}"));
         for channel in self.extra_channels {
-            config.channels.register(Arc::new(channel)).map_err(bad("channels"))?;
+            config.channels.register(from_adapter(channel.bind(py))?).map_err(bad("channels"))?;
         }
+        let _a_users_channel_has_its_name = config.channels.register(cuda_ipc(config.settings.cuda_ipc_limit));
         if let Some(names) = &self.transports {
             config.transports.select(names).map_err(bad("_transports"))?;
         }

@@ -1,179 +1,107 @@
-//! Channels written in Python. Each block reaches one as a flat `uint8` tensor, and travels in chunks.
+//! The channels of a Python worker. Each block reaches one that is written in Python as a flat `uint8` tensor.
+
+mod cuda;
+mod peer;
+mod plain;
 
 use std::io;
+use std::sync::Arc;
 
-use farcall_link::channel::{Arrival, Block, Channel, Route, Shipment};
-use farcall_link::{Buffer, Part, Plugin, Pool};
-use farcall_proto::layout::Runs;
-use parking_lot::Mutex;
+pub use cuda::{cuda_ipc, own_stream};
+use farcall_link::channel::{AnyChannel, Block};
+use farcall_link::{Plugin, Pool};
 use pyo3::exceptions::PyException;
+use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::errors::{exception, is_shortage, quote};
 use crate::interpreter::{attach, interrupt_with, is_main_thread};
-use crate::values::bytes_tensor;
+use crate::values::{DeviceBlock, bytes_tensor};
 
 /// Stands for every device type but the CPU.
 const ACCELERATOR: &str = "*";
 
-/// Read from the adapter that Python wraps around a user's channel.
+/// What every channel says of itself.
 #[derive(FromPyObject)]
-pub struct PyChannel {
+struct Description {
     name: String,
     priority: i32,
     same_host_only: bool,
     device_pairs: Vec<(String, String)>,
-    /// `send(block, target)` gives an iterator of `(owner, address, size)`: bytes in host memory.
-    send: Py<PyAny>,
-    /// `receive(chunks, size, source, target)` gives the block.
-    receive: Py<PyAny>,
 }
 
-impl PyChannel {
-    fn failure(&self) -> impl Fn(PyErr) -> io::Error + Send + use<> {
-        let name = self.name.clone();
-        move |error| {
-            attach(|py| {
-                // Ctrl-C reaches the caller as itself.
-                if is_main_thread() && !error.is_instance_of::<PyException>(py) {
-                    return io::Error::other(interrupt_with(error));
-                }
-                let kind = if is_shortage(py, &error) { io::ErrorKind::OutOfMemory } else { io::ErrorKind::Other };
-                io::Error::new(kind, format!("{name} raised {}", quote(py, &error)))
-            })
-        }
-    }
-}
-
-impl Plugin for PyChannel {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn priority(&self) -> i32 {
-        self.priority
-    }
-
-    fn same_host_only(&self) -> bool {
-        self.same_host_only
-    }
-}
-
-impl Channel for PyChannel {
+impl Description {
     fn serves(&self, source: &str, target: &str) -> bool {
         let matches = |pattern: &str, kind: &str| pattern == kind || (pattern == ACCELERATOR && kind != "cpu");
         self.device_pairs.iter().any(|pair| matches(&pair.0, source) && matches(&pair.1, target))
     }
+}
 
-    fn send<'a>(&self, block: Block<'a>, route: &Route, pool: &Pool) -> io::Result<Shipment<'a>> {
-        let failed = self.failure();
-        let block = match block {
-            // Python may keep what it is given, so it gets memory of its own.
-            Block::Host(part) => {
-                let copy = part.to_buffer(pool).ok_or(io::ErrorKind::OutOfMemory)?;
-                attach(|py| bytes_tensor(py, copy)).map_err(&failed)?
-            }
-            Block::Foreign(block) => *block.downcast().map_err(|_| io::Error::other("the block is no torch tensor"))?,
-        };
-        let chunks = attach(|py| self.send.call1(py, (block, route.target.to_string()))).map_err(&failed)?;
-        Ok(Shipment {
-            first: Part::default(),
-            rest: Some(Box::new(
-                Outbound { chunks: Some(chunks), current: None }.parts().map(move |part| part.map_err(&failed)),
-            )),
-        })
+struct PyChannel<M> {
+    description: Description,
+    methods: M,
+}
+
+impl<M: Send + Sync + 'static> Plugin for PyChannel<M> {
+    fn name(&self) -> &str {
+        &self.description.name
     }
 
-    fn receive(
-        &self,
-        _: Buffer,
-        rest: &mut (dyn Iterator<Item = io::Result<Buffer>> + Send),
-        route: &Route,
-        _: &Pool,
-    ) -> io::Result<Arrival> {
-        let rest: *mut (dyn Iterator<Item = io::Result<Buffer>> + Send + '_) = rest;
-        // SAFETY: only the lifetime changes, and the pointer is taken back below, before `rest` ends.
-        let rest: *mut Source = unsafe { std::mem::transmute(rest) };
+    fn priority(&self) -> i32 {
+        self.description.priority
+    }
+
+    fn same_host_only(&self) -> bool {
+        self.description.same_host_only
+    }
+}
+
+/// The channel that one of the adapters in `farcall.channels` stands for.
+pub fn from_adapter(adapter: &Bound<'_, PyAny>) -> PyResult<Arc<AnyChannel>> {
+    let description = adapter.extract()?;
+    Ok(if adapter.hasattr(intern!(adapter.py(), "open_sender"))? {
+        AnyChannel::peer(PyChannel { description, methods: adapter.extract::<peer::PeerMethods>()? })
+    } else {
+        AnyChannel::plain(PyChannel { description, methods: adapter.extract::<plain::PlainMethods>()? })
+    })
+}
+
+/// Turns what the channel `name` raises into an error for the agent.
+fn failure(name: &str) -> impl Fn(PyErr) -> io::Error + Send + use<> {
+    let name = name.to_owned();
+    move |error| {
         attach(|py| {
-            let chunks = Bound::new(py, Inbound(Mutex::new(Some(Lent(rest))), Mutex::new(None)))?;
-            let block =
-                self.receive.call1(py, (&chunks, route.size, route.source.to_string(), route.target.to_string()));
-            let inbound = chunks.get();
-            py.detach(|| inbound.0.lock().take());
-            Ok((block, inbound.1.lock().take()))
-        })
-        .map_err(self.failure())
-        .and_then(|(block, cause)| match (block, cause) {
-            // Whatever the channel made of it, the block is not whole.
-            (_, Some(cause)) if cause != farcall_agent::Error::Interrupted => Err(io::Error::other(cause)),
-            (Ok(_), Some(cause)) => Err(io::Error::other(cause)),
-            (block, _) => Ok(Arrival::Foreign(Box::new(block.map_err(self.failure())?))),
+            // Ctrl-C reaches the caller as itself.
+            if is_main_thread() && !error.is_instance_of::<PyException>(py) {
+                return io::Error::other(interrupt_with(error));
+            }
+            let kind = if is_shortage(py, &error) { io::ErrorKind::OutOfMemory } else { io::ErrorKind::Other };
+            io::Error::new(kind, format!("{name} raised {}", quote(py, &error)))
         })
     }
 }
 
-struct Outbound {
-    /// `None` only while dropping.
-    chunks: Option<Py<PyAny>>,
-    /// Keeps the last chunk's memory alive until the next is asked for.
-    current: Option<Py<PyAny>>,
-}
-
-impl Outbound {
-    fn parts<'a>(mut self) -> impl Iterator<Item = PyResult<Part<'a>>> + Send {
-        std::iter::from_fn(move || {
-            attach(|py| {
-                let next = self
-                    .chunks
-                    .as_ref()?
-                    .bind(py)
-                    .try_iter()
-                    .and_then(|mut chunks| chunks.next().transpose())
-                    .transpose()?;
-                let chunk =
-                    next.and_then(|chunk| chunk.extract::<(Py<PyAny>, usize, u64)>()).map(|(owner, address, size)| {
-                        self.current = Some(owner);
-                        // SAFETY: the adapter vouches for these bytes while `owner` lives, and the agent is
-                        // done with each chunk before it asks for the next or drops this iterator.
-                        unsafe { Part::from_raw(std::ptr::with_exposed_provenance(address), Runs::contiguous(size)) }
-                    });
-                Some(chunk)
-            })
-        })
-    }
-}
-
-impl Drop for Outbound {
-    /// A generator that is left unfinished gives its buffers back at once.
-    fn drop(&mut self) {
-        attach(|_| (self.chunks, self.current) = (None, None));
-    }
-}
-
-type Source = dyn Iterator<Item = io::Result<Buffer>> + Send;
-
-struct Lent(*mut Source);
-
-// SAFETY: it stands for a unique borrow of an iterator that is `Send`.
-unsafe impl Send for Lent {}
-
-/// The chunks of one block as `uint8` tensors, and why they stopped coming. Empty once `receive` has returned.
-#[pyclass(frozen, module = "farcall._native")]
-struct Inbound(Mutex<Option<Lent>>, Mutex<Option<farcall_agent::Error>>);
-
-#[pymethods]
-impl Inbound {
-    fn __iter__(this: Py<Self>) -> Py<Self> {
-        this
-    }
-
-    fn __next__(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
-        // SAFETY: the borrow lasts for as long as the pointer is in the mutex, which is held meanwhile.
-        let next = py.detach(|| self.0.lock().as_ref().and_then(|lent| unsafe { (*lent.0).next() }));
-        match next.transpose().map_err(io::Error::downcast::<farcall_agent::Error>) {
-            Ok(chunk) => chunk.map(|chunk| bytes_tensor(py, chunk)).transpose(),
-            Err(Ok(cause)) => Err(exception(py, self.1.lock().insert(cause).clone())),
-            Err(Err(other)) => Err(other.into()),
+/// Python may keep what it is given, so for host memory it gets a copy.
+fn as_tensor(block: &Block<'_>, pool: &Pool, failed: impl Fn(PyErr) -> io::Error) -> io::Result<Py<PyAny>> {
+    match block {
+        Block::Host(part) => {
+            let copy = part.to_buffer(pool).ok_or(io::ErrorKind::OutOfMemory)?;
+            attach(|py| bytes_tensor(py, copy)).map_err(failed)
+        }
+        Block::Foreign(_) => {
+            let block = DeviceBlock::of(block).ok_or_else(|| io::Error::other("the block is no torch tensor"))?;
+            Ok(attach(|py| block.tensor.clone_ref(py)))
         }
     }
+}
+
+/// Calls `ready` until it gives a true value, and lets other threads run in between.
+#[pyfunction]
+pub fn wait_until(py: Python<'_>, ready: Py<PyAny>) -> PyResult<()> {
+    let poll = |py: Python<'_>| py.check_signals().and_then(|()| ready.call0(py)?.is_truthy(py));
+    let waited = py.detach(|| farcall_link::channel::wait_until(|| attach(poll).map_err(io::Error::other)));
+    waited.map_err(|error| match error.downcast::<farcall_agent::Error>() {
+        Ok(cause) => exception(py, cause),
+        Err(raised) => raised.into(),
+    })
 }

@@ -38,7 +38,7 @@ pub fn is_shortage(py: Python<'_>, error: &PyErr) -> bool {
 
 /// Whether this is what [`Error::Memory`] raises.
 pub fn is_memory_error(py: Python<'_>, error: &PyErr) -> bool {
-    error.is_instance(py, hooks(py).memory_error.bind(py))
+    error.is_instance(py, hooks(py).memory_error_type.bind(py))
 }
 
 /// Turns a refused allocation into the error which says that `worker` has no memory to do `action`. Any other stays.

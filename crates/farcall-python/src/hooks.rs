@@ -19,6 +19,16 @@ pub struct Hooks {
     pub is_inference_mode: Py<PyAny>,
     pub inference_mode: Py<PyAny>,
 
+    pub cuda_globals: Py<PyDict>,
+    pub device_guard: Py<PyAny>,
+    pub allocate_block: Py<PyAny>,
+    pub copy_block: Py<PyAny>,
+    pub arrived: Py<PyAny>,
+    pub made: Py<PyAny>,
+    pub has_strayed: Py<PyAny>,
+    pub carry_streams: Py<PyAny>,
+    pub running_loop: Py<PyAny>,
+
     pub new_pickler: Py<PyAny>,
     pub loads: Py<PyAny>,
     pub reducers: Py<PyDict>,
@@ -46,7 +56,8 @@ pub struct Hooks {
     pub unpickling_error: Py<PyAny>,
     pub lost_error: Py<PyAny>,
     pub cancelled_error: Py<PyAny>,
-    pub memory_error: Py<PyType>,
+    pub memory_error_type: Py<PyType>,
+    pub memory_error: Py<PyAny>,
     pub is_shortage: Py<PyAny>,
 
     pub context_state: Py<PyAny>,

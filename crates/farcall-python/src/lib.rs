@@ -10,6 +10,7 @@ mod errors;
 mod fallible;
 mod hooks;
 mod interpreter;
+mod kept;
 mod log;
 mod profiler;
 mod promise;
@@ -17,6 +18,7 @@ mod reference;
 mod runtime;
 mod settings;
 mod store;
+mod streams;
 mod values;
 
 use pyo3::prelude::*;
@@ -28,6 +30,7 @@ mod _native {
         agent::PyAgent,
         autograd::{PyContext, PyPass, current_context, set_current_context},
         backend::{PyInlet, carry, check_name, host_id, join, survey},
+        channel::{own_stream, wait_until},
         devices::{check_device_maps, declare_devices, link_to},
         hooks::connect,
         interpreter::leak,

@@ -17,12 +17,16 @@ use crate::errors::{OrRaise, exception, rebuild};
 use crate::interpreter::ExitGuard;
 use crate::profiler::Range;
 use crate::runtime::report;
-use crate::values::decode;
+use crate::values::{Decoded, decode};
 
 /// How often a future is looked at once its agent has stopped, when only a callback can still complete it.
 const ORPHAN_POLL: Duration = Duration::from_millis(5);
 
 pub fn outcome<'py>(py: Python<'py>, agent: &Agent, reply: Result<Reply, Error>) -> PyResult<Bound<'py, PyAny>> {
+    Ok(open(py, agent, reply)?.value)
+}
+
+fn open<'py>(py: Python<'py>, agent: &Agent, reply: Result<Reply, Error>) -> PyResult<Decoded<'py>> {
     match reply.or_raise(py)? {
         Reply { fault: None, message } => decode(py, agent, message),
         Reply { fault: Some(fault), message } => Err(rebuild(py, &fault, &message.body, &agent.card().name)),
@@ -77,7 +81,8 @@ impl Shared {
         py.check_signals()?;
         let Some(future) = self.state.lock().future.take() else { return Ok(()) };
         // The reply to a request that creates a value holds nothing.
-        let outcome = call.take().map_or_else(|| Ok(py.None().into_bound(py)), |reply| outcome(py, &self.agent, reply));
+        let outcome =
+            call.take().map_or_else(|| Ok(py.None().into_bound(py)), |reply| self.open_for(py, &future, reply));
         let succeeded = outcome.is_ok();
         let interrupted = outcome.as_ref().err().filter(|error| error.is_instance_of::<PyKeyboardInterrupt>(py));
         let mut interruption = interrupted.map(|error| error.clone_ref(py));
@@ -92,6 +97,19 @@ impl Shared {
         }
         self.complete(succeeded);
         interruption.map_or(Ok(()), Err)
+    }
+
+    fn open_for<'py>(
+        &self,
+        py: Python<'py>,
+        future: &Py<PyAny>,
+        reply: Result<Reply, Error>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let Decoded { value, arrived } = open(py, &self.agent, reply)?;
+        if let Some(arrived) = arrived {
+            future.setattr(py, intern!(py, "_order"), arrived)?;
+        }
+        Ok(value)
     }
 
     fn complete(&self, succeeded: bool) {
@@ -133,10 +151,12 @@ impl Promise {
         self.0.complete(succeeded);
     }
 
-    /// Completes the future if its reply is here.
+    /// Completes the future if its reply is here. One that has to pass through a channel is left to the thread that
+    /// waits for it, or to the job, since this may be an event loop.
     fn poll(&self, py: Python<'_>) -> PyResult<()> {
         let _guard = ExitGuard::new();
-        self.0.settle(py)
+        let is_at_hand = self.0.call.as_ref().is_some_and(|call| call.is_done() && !call.has_slow_reply());
+        if is_at_hand { self.0.settle(py) } else { Ok(()) }
     }
 
     /// Whether the callee has replied.

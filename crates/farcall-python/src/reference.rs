@@ -12,9 +12,9 @@ use crate::agent::{Plan, Seconds, worker_of};
 use crate::autograd;
 use crate::errors::{OrRaise, exception};
 use crate::interpreter::ExitGuard;
+use crate::kept::Kept;
 use crate::profiler::{Range, title};
 use crate::promise::{Promise, outcome};
-use crate::runtime::kept;
 
 /// One handle to a value.
 #[pyclass(frozen, module = "farcall._native")]
@@ -96,7 +96,9 @@ impl Reference {
         }
         let value =
             self.handle().value().unwrap_or_else(|| py.detach(|| self.handle().await_value(deadline))).or_raise(py)?;
-        match kept(&value) {
+        let kept = Kept::of(&value);
+        kept.take(py)?;
+        match &kept.outcome {
             Ok(value) => Ok(value.clone_ref(py)),
             Err(failure) => Err(failure.exception(py, &self.agent().card().name)),
         }

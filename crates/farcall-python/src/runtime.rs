@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use compact_str::CompactString;
-use farcall_agent::{Direction, Graph, Incoming, Outgoing, Pass, Ref, Request, Responder, Runtime, Value};
+use farcall_agent::{Direction, Graph, Incoming, Outgoing, Pass, Ref, Request, Responder, Runtime};
 use farcall_proto::WorkerId;
 use farcall_proto::envelope::{Fault, FaultKind, Format, GATHER, Op};
 use farcall_proto::gather::Ticket;
@@ -18,21 +18,12 @@ use crate::errors::{Failure, OrRaise, explain_shortage, is_memory_error};
 use crate::fallible;
 use crate::hooks::hooks;
 use crate::interpreter::{self, ExitGuard};
+use crate::kept::Kept;
 use crate::log::flush_stranded;
 use crate::profiler::{Range, title};
+use crate::streams::has_cuda_started;
 use crate::values::function::find;
-use crate::values::{Encoder, Scope, decode};
-
-/// What a Python worker keeps as a reference's value: the function's result, or what it raised.
-pub type Kept = Result<Py<PyAny>, Failure>;
-
-pub fn keep(outcome: Kept) -> Value {
-    Arc::new(outcome)
-}
-
-pub fn kept(value: &Value) -> &Kept {
-    value.downcast_ref().expect("a Python worker keeps nothing else")
-}
+use crate::values::{Encoder, Scope, decode, snapshot};
 
 pub struct PyRuntime;
 
@@ -52,6 +43,10 @@ impl Runtime for PyRuntime {
 
     fn enter(&self, work: &mut dyn FnMut()) {
         interpreter::enter(|_| work());
+    }
+
+    fn leave(&self, work: Box<dyn FnOnce() + Send>) {
+        Python::attach(|py| py.detach(work));
     }
 
     fn retire_thread(&self) {
@@ -87,7 +82,10 @@ pub fn clean_up(py: Python<'_>) {
     autograd::set_current_context(None);
     let hooks = hooks(py);
     let holds = |probe: &Bound<'_, PyAny>| probe.call0().and_then(|answer| answer.is_truthy()).unwrap_or(true);
-    if !holds(hooks.is_grad_enabled.bind(py)) || hooks.thread_state_probes.bind(py).iter().any(|probe| holds(&probe)) {
+    if !holds(hooks.is_grad_enabled.bind(py))
+        || hooks.thread_state_probes.bind(py).iter().any(|probe| holds(&probe))
+        || (has_cuda_started(py) && holds(hooks.has_strayed.bind(py)))
+    {
         report(py, hooks.clean_thread.call0(py));
     }
 }
@@ -109,7 +107,11 @@ impl Answer {
             Ok(subject) => subject,
             Err(error) => return self.fail(py, Fault::from(error).into()),
         };
-        let subject = match subject.as_ref().map(kept) {
+        let kept = subject.as_ref().map(Kept::of);
+        if let Some(Err(error)) = kept.map(|kept| kept.take(py)) {
+            return self.raise(py, error, FaultKind::Agent);
+        }
+        let subject = match kept.map(|kept| &kept.outcome) {
             Some(Err(failure)) => return self.fail(py, failure.clone_ref(py)),
             Some(Ok(value)) if *op == Op::Fetch && (message.body.is_empty() || self.format == Format::Packed) => {
                 return self.succeed(value.bind(py));
@@ -140,8 +142,8 @@ impl Answer {
 
     fn post(&self, py: Python<'_>, message: Incoming) -> PyResult<()> {
         let (agent, from) = (self.responder.agent(), message.from);
-        let (key, number, value) = decode(py, agent, message)?.extract()?;
-        agent.post(from, Ticket { key, number }, keep(Ok(value))).or_raise(py)
+        let (key, number, value) = decode(py, agent, message)?.value.extract()?;
+        agent.post(from, Ticket { key, number }, Kept::made_here(py, value)?).or_raise(py)
     }
 
     /// A request about a `subject` names one of its methods, or gives a function that takes it first.
@@ -153,7 +155,7 @@ impl Answer {
     ) -> Result<Invocation<'py>, (PyErr, FaultKind)> {
         let agent = self.responder.agent();
         let unfit = |error| (explain_shortage(py, error, &agent.card().name, "decode a message"), FaultKind::Arguments);
-        let value = decode(py, agent, message).map_err(unfit)?;
+        let value = decode(py, agent, message).map_err(unfit)?.value;
         let (function, args, kwargs): Invocation<'py> = if self.format == Format::Packed {
             let (name, worker) = (self.function.as_str(), &agent.card().name);
             let unknown = || {
@@ -196,7 +198,10 @@ impl Answer {
     fn succeed(self, result: &Bound<'_, PyAny>) {
         let py = result.py();
         if self.responder.creates() {
-            return self.responder.keep(keep(Ok(result.clone().unbind())));
+            return match Kept::made_here(py, result.clone().unbind()) {
+                Ok(value) => self.responder.keep(value),
+                Err(error) => self.raise(py, error, FaultKind::Agent),
+            };
         }
         let (agent, caller) = (self.responder.agent(), self.responder.origin().0);
         let encoder = Encoder {
@@ -212,9 +217,32 @@ impl Answer {
         };
         match encoded.outgoing(py) {
             Ok(message) if agent.is_quick(caller, &message) => self.responder.reply(message),
+            Ok(message) if would_hold_event_loop(py, &message) => self.reply_from_pool(py, message),
             Ok(message) => py.detach(|| self.responder.reply(message)),
             Err(error) => self.raise(py, error, FaultKind::Agent),
         }
+    }
+
+    /// Captures `message` here, and leaves the wait for the GPU to a thread of the pool.
+    fn reply_from_pool(self, py: Python<'_>, message: Outgoing<'_>) {
+        let agent = self.responder.agent().clone();
+        let capture = || Ok((snapshot(py, message, agent.pool())?, hooks(py).carry_streams.call0(py)?));
+        let (message, take_streams) = match capture() {
+            Ok(captured) => captured,
+            Err(error) => {
+                let error = explain_shortage(py, error, &agent.card().name, "copy a result");
+                return self.raise(py, error, FaultKind::Agent);
+            }
+        };
+        agent.spawn_waiting(move || {
+            Python::attach(|py| {
+                match take_streams.call0(py) {
+                    Ok(_) => py.detach(|| self.responder.reply(message)),
+                    Err(error) => self.raise(py, error, FaultKind::Agent),
+                }
+                clean_up(py);
+            })
+        });
     }
 
     fn raise(self, py: Python<'_>, error: PyErr, kind: FaultKind) {
@@ -226,12 +254,17 @@ impl Answer {
 
     fn fail(self, py: Python<'_>, failure: Failure) {
         if self.responder.creates() {
-            return self.responder.keep(keep(Err(failure)));
+            return self.responder.keep(Kept::failure(failure));
         }
         let body = if self.format == Format::Pickle { failure.pickle(py) } else { &[] };
         let detail = Outgoing { format: self.format, body: body.into(), ..Outgoing::default() };
         py.detach(|| self.responder.fail(failure.fault.clone(), detail));
     }
+}
+
+fn would_hold_event_loop(py: Python<'_>, message: &Outgoing<'_>) -> bool {
+    let is_on_loop = || hooks(py).running_loop.call0(py).is_ok_and(|running| !running.is_none(py));
+    message.blocks.iter().any(|(_, device, _)| device.kind == "cuda") && is_on_loop()
 }
 
 fn prepend<'py>(first: &Bound<'py, PyAny>, rest: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyTuple>> {

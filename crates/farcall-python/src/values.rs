@@ -13,6 +13,7 @@ mod memory;
 mod packed;
 mod pickled;
 mod plain;
+mod snapshot;
 mod tensors;
 
 use std::sync::Arc;
@@ -34,10 +35,12 @@ use crate::autograd::{PyContext, Stamp};
 use crate::errors::{OrRaise, explain_shortage, raised};
 use crate::fallible::{self, Body, Refused};
 use crate::hooks::hooks;
+use crate::streams::record_arrival;
 pub use dlpack::bytes_tensor;
 pub use pickled::reduce;
+pub use snapshot::snapshot;
 use tensors::Captured;
-pub use tensors::parse_device;
+pub use tensors::{DeviceBlock, parse_device};
 
 /// Locked only with the GIL held, so a fork never finds it locked.
 static OVERRIDE: Mutex<Option<Py<PyAny>>> = Mutex::new(None);
@@ -242,27 +245,34 @@ fn check_room_for_tables(entries: usize) -> Result<(), Refused> {
     if entries <= FEW { Ok(()) } else { fallible::check_room(entries.saturating_mul(BYTES_PER_ENTRY)) }
 }
 
+/// A message's value, and what another thread must call before it uses the tensors on a GPU, if there are any.
+pub struct Decoded<'py> {
+    pub value: Bound<'py, PyAny>,
+    pub arrived: Option<Py<PyAny>>,
+}
+
 /// Rebuilds a message's value. Waits, without the GIL, for references to be confirmed and tensors to arrive.
-pub fn decode<'py>(py: Python<'py>, agent: &Agent, message: Incoming) -> PyResult<Bound<'py, PyAny>> {
+pub fn decode<'py>(py: Python<'py>, agent: &Agent, message: Incoming) -> PyResult<Decoded<'py>> {
     receive(py, agent, message).map_err(|error| explain_shortage(py, error, &agent.card().name, "decode a message"))
 }
 
-fn receive<'py>(py: Python<'py>, agent: &Agent, mut message: Incoming) -> PyResult<Bound<'py, PyAny>> {
+fn receive<'py>(py: Python<'py>, agent: &Agent, mut message: Incoming) -> PyResult<Decoded<'py>> {
     check_room_for_tables(message.tensors.len() + message.refs.len() + message.buffers.len())?;
     let blocks = match message.is_whole() {
-        true => message.take_blocks(agent),
-        false => py.detach(|| message.confirm().and_then(|()| message.take_blocks(agent))),
+        true => message.take_blocks(),
+        false => py.detach(|| message.confirm().and_then(|()| message.take_blocks())),
     };
     let blocks = blocks.or_raise(py)?;
+    let arrived = record_arrival(py, &blocks)?;
     // A tensor that is made in inference mode could never be trained on, and which thread decodes is chance.
     if blocks.is_empty() || !hooks(py).is_inference_mode.call0(py)?.is_truthy(py)? {
-        return rebuild(py, agent, message, blocks);
+        return Ok(Decoded { value: rebuild(py, agent, message, blocks)?, arrived });
     }
     let guard = hooks(py).inference_mode.call1(py, (false,))?;
     guard.call_method0(py, intern!(py, "__enter__"))?;
     let value = rebuild(py, agent, message, blocks);
     guard.call_method1(py, intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
-    value
+    Ok(Decoded { value: value?, arrived })
 }
 
 fn rebuild<'py>(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farcall_agent::{Config, Settings, Variables};
-use farcall_link::channel::Channel;
+use farcall_link::channel::{AnyChannel, Channel, PeerChannel};
 use serde::Serialize;
 
 use crate::backend::{Backend, Startup};
@@ -80,9 +80,18 @@ impl<C: Codec> Builder<C> {
     }
 
     /// Offers a channel for tensor memory. Two workers use the best that both have.
-    pub fn channel(mut self, channel: impl Channel) -> Self {
+    pub fn channel(self, channel: impl Channel) -> Self {
+        self.offer(AnyChannel::plain(channel))
+    }
+
+    /// As [`channel`](Self::channel), for one that keeps state for each peer.
+    pub fn peer_channel(self, channel: impl PeerChannel) -> Self {
+        self.offer(AnyChannel::peer(channel))
+    }
+
+    fn offer(mut self, channel: Arc<AnyChannel>) -> Self {
         self.config = self.config.and_then(|mut config| {
-            config.channels.register(Arc::new(channel)).map_err(|error| Error::Start(format!("channel {error}")))?;
+            config.channels.register(channel).map_err(|error| Error::Start(format!("channel {error}")))?;
             Ok(config)
         });
         self

@@ -95,7 +95,7 @@ impl<C: Codec> Handlers<C> {
     }
 
     fn answer(&self, op: &Op, name: &str, message: Incoming, responder: &mut Responder) -> Result<Answer, Failure> {
-        let open = |message| Received::new(responder.agent(), message).map_err(bad_arguments);
+        let open = |message| Received::new(message).map_err(bad_arguments);
         match op {
             _ if message.format != Format::Packed => {
                 let why = "cannot run: the request is a pickle, which a Rust worker never reads. Name the function with a string";

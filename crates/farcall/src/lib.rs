@@ -68,10 +68,11 @@ pub mod transport {
 }
 
 pub mod channel {
-    //! Channels carry tensor memory. `basic` is built in, and [`Builder::channel`](crate::Builder::channel)
-    //! adds another.
+    //! Channels carry tensor memory. `basic` is built in. [`Builder::channel`](crate::Builder::channel) and
+    //! [`Builder::peer_channel`](crate::Builder::peer_channel) add others.
 
-    pub use farcall_link::channel::{Arrival, Block, Channel, Chunks, Route, Shipment};
+    pub use farcall_link::channel::{Arrival, Block, Channel, Chunks, Route, Shipment, wait_until};
+    pub use farcall_link::channel::{Outcome, Pair, Parcel, PeerChannel, Receiver, Sender};
     pub use farcall_link::{Buffer, Part, Plugin, Pool};
     pub use farcall_proto::tensor::Device;
 }

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::fmt;
 use std::sync::Arc;
 
-use farcall_agent::{Agent, Incoming, Outgoing, Ref};
+use farcall_agent::{Incoming, Outgoing, Ref};
 use farcall_link::channel::Arrival;
 use farcall_proto::envelope::Format;
 use serde::de::{self, DeserializeOwned, SeqAccess, Visitor};
@@ -80,7 +80,7 @@ pub(crate) struct Received {
 
 impl Received {
     /// Waits only if the message is not [whole](Incoming::is_whole).
-    pub fn new(agent: &Agent, mut message: Incoming) -> Result<Self, Error> {
+    pub fn new(mut message: Incoming) -> Result<Self, Error> {
         let unfit = |why: &str| Err(Error::Value(why.to_owned()));
         if message.format != Format::Packed {
             return unfit("it is a pickle, which a Rust worker never reads");
@@ -90,7 +90,7 @@ impl Received {
         }
         check_room_for_tables(message.tensors.len() + message.refs.len()).map_err(|_| Error::no_memory())?;
         let mut blocks = Vec::new();
-        for arrival in message.take_blocks(agent).map_err(convert)? {
+        for arrival in message.take_blocks().map_err(convert)? {
             let Arrival::Host(buffer) = arrival else { return unfit("a tensor is not in the host's memory") };
             blocks.push(Arc::new(buffer.into()));
         }

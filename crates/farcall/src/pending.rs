@@ -57,7 +57,7 @@ struct Arrival {
 pub(crate) fn receive(agent: &Agent, reply: Result<Reply, farcall_agent::Error>) -> Result<Received, Error> {
     match reply.map_err(convert)? {
         Reply { fault: Some(fault), .. } => Err(convert(agent.error_of(fault))),
-        Reply { message, .. } => Received::new(agent, message).map_err(|error| match error {
+        Reply { message, .. } => Received::new(message).map_err(|error| match error {
             Error::Value(why) => Error::Value(format!("the result cannot be used: {why}")),
             other => other,
         }),

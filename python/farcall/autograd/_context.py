@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from farcall import _current, _native
+from farcall._streams import take_from_default_streams
 
 __all__ = ["backward", "close", "context", "entered", "find", "get_gradients", "is_available", "open_context"]
 
@@ -116,4 +117,6 @@ def backward(context_id: int, roots: Iterable[Tensor], retain_graph: bool = Fals
 
 def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
     """The gradients that a context holds on this worker, by leaf. A leaf that got none is absent."""
-    return dict(find(context_id).state.gradients)
+    gradients = dict(find(context_id).state.gradients)
+    take_from_default_streams(gradients)
+    return gradients

@@ -22,6 +22,7 @@ from torch.autograd import Function
 from torch.autograd.graph import Node
 
 from farcall import _native
+from farcall._streams import Made, hand_to_default_streams
 from farcall.autograd._graph import ContextState, LeafNode, Origin, ReceiveNode, Stamp, add_node, running, token
 from farcall.autograd._leaves import lent
 from farcall.autograd._reentry import watch_checkpoint
@@ -71,6 +72,8 @@ class Share:
         self._tokens: dict[Stamp, list[Tensor]] = {}
         # For each received message, the slots that are still owed and the gradients of the others.
         self._returning: dict[Stamp, tuple[set[int], dict[int, Tensor | None]]] = {}
+        # Those of the gradients that wait there and lie on a GPU. The engine gives each on its own node's stream.
+        self._made: dict[Stamp, list[tuple[Made, Tensor]]] = {}
         self._arrived: dict[Stamp, dict[int, Tensor | None]] = {}
 
     def walk(self, edges: list[Edge]) -> list[Edge]:
@@ -148,6 +151,8 @@ class Share:
             if replicas:
                 # A reducer's gradients may be views of buckets that it fills again in the next pass.
                 self._copy_lent()
+            # The engine has made this thread's streams follow its own. An optimizer will use the default ones.
+            hand_to_default_streams(self._state.gradients)
         finally:
             running.share = outer[0]
             _native.set_current_context(outer[1])
@@ -198,7 +203,11 @@ class Share:
             raise RuntimeError(_UNDISCOVERED)
         owed.remove(origin.slot)
         gradients[origin.slot] = gradient
+        if owed and gradient is not None and gradient.is_cuda:
+            self._made.setdefault(origin.message, []).append((Made(), gradient))
         if not owed:
+            for made, earlier in self._made.pop(origin.message, ()):
+                made.take(earlier)
             self._routing.send(origin.message, origin.in_reply, gradients)
             gradients.clear()
 

@@ -1,23 +1,21 @@
 """The contract of a channel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-__all__ = ["ACCELERATOR", "Channel"]
+from farcall import _native
+
+__all__ = ["ACCELERATOR", "Channel", "Described", "wait_until"]
 
 ACCELERATOR = "*"
 """In `Channel.device_pairs`, any device type but the CPU."""
 
 
-class Channel(ABC):
-    """Turns a block of memory on one worker into chunks for the link, and those into a block on another.
-
-    A block is a flat `uint8` tensor, and holds one tensor or several that overlap. One instance serves every peer, on
-    many threads at once. What either method raises fails that one call, and the link stays up. The other
-    worker's device is given by name, such as `"cuda:1"`, since this worker's torch need not know its type.
+class Described:
+    """What a channel of either kind says of itself.
 
     Attributes:
         name: How both workers know it. It is used only between workers that have both registered it.
@@ -31,6 +29,17 @@ class Channel(ABC):
     priority: int = 1
     device_pairs: Sequence[tuple[str, str]] = (("cpu", "cpu"),)
     same_host_only: bool = False
+
+
+class Channel(Described, ABC):
+    """Turns a block of memory on one worker into chunks for the link, and those into a block on another.
+
+    A block is a flat `uint8` tensor, and holds one tensor or several that overlap. One instance serves every peer, on
+    many threads at once. What either method raises fails that one call, and the link stays up. The other
+    worker's device is given by name, such as `"cuda:1"`, since this worker's torch need not know its type.
+
+    A subclass sets `name`, and may set `priority`, `device_pairs` and `same_host_only`.
+    """
 
     @abstractmethod
     def send(self, block: Tensor, target: str) -> Iterable[Tensor | bytes]:
@@ -48,3 +57,12 @@ class Channel(ABC):
         `chunks` waits for each chunk that is not empty, and gives it as a flat `uint8` CPU tensor that may be kept. It
         raises if the sender dies or gives up, and gives nothing more once this method has returned.
         """
+
+
+def wait_until(ready: Callable[[], object]) -> None:
+    """Call `ready` until it gives a true value. This is how a channel waits for its hardware.
+
+    While a channel sends or receives a block, this raises once the call has timed out or is interrupted, or either
+    worker has gone. The channel should let that exception pass.
+    """
+    _native.wait_until(ready)

@@ -1,20 +1,21 @@
 """The channel for any accelerator that torch supports: through buffers in host memory.
 
-1. Copies go on the calling thread's current stream, so they follow the work that made the tensor, and the work that
-   last used the memory that the allocator hands out.
+1. A tensor leaves on the calling thread's current stream, so it follows the work that made it. On CUDA it arrives on
+   farcall's own stream, and elsewhere on the current one.
 2. Two buffers take turns. While the device copies one, the host fills or sends the other.
-3. At most one copy is in flight, and none when a method ends, however it ends. So a block that has arrived is ready
-   for every stream, and a buffer in the pool is idle.
+3. At most one copy is in flight, and none when a method has succeeded. So a block that has arrived is ready for every
+   stream, and a buffer in the pool is idle.
 """
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import cycle
 
 import torch
 from torch import Tensor
 
+from farcall._streams import on_own_stream, wait_for
 from farcall.channels._channel import ACCELERATOR, Channel
 
 __all__ = ["StagedChannel"]
@@ -44,46 +45,53 @@ class StagedChannel(Channel):
         self._pool: deque[tuple[Tensor, Tensor]] = deque(maxlen=_KEPT)
 
     @contextmanager
-    def _staging(self, device: torch.device) -> Iterator[tuple[torch.Stream, Iterator[Tensor]]]:
-        """The current stream of `device`, and two buffers in turn."""
-        stream = torch.accelerator.current_stream(device)
+    def _staging(self, device: torch.device) -> Iterator[Iterator[Tensor]]:
+        """Two buffers in turn, for copies on the current stream of `device`."""
         try:
             buffers = self._pool.pop()
         except IndexError:
             buffers = _new_buffer(), _new_buffer()
         try:
-            yield stream, cycle(buffers)
-        finally:
-            stream.synchronize()
-            self._pool.append(buffers)
+            yield cycle(buffers)
+        except BaseException:
+            # On CUDA it may be this wait that has timed out, and torch keeps the buffers until their copies are done.
+            if device.type != "cuda":
+                wait_for(device)
+            raise
+        self._pool.append(buffers)
 
     def send(self, block: Tensor, target: str) -> Iterator[Tensor]:
         if block.is_cpu:
             yield from block.split(_CHUNK)
             return
-        with self._staging(block.device) as (stream, buffers):
+        with self._staging(block.device) as buffers:
             ready = None
             for piece in block.split(_CHUNK):
                 filling = next(buffers)[: len(piece)].copy_(piece, non_blocking=True)
                 if ready is not None:
                     yield ready
-                stream.synchronize()
+                wait_for(block.device)
                 ready = filling
             if ready is not None:
                 yield ready
 
     def receive(self, chunks: Iterator[Tensor], size: int, source: str, target: torch.device) -> Tensor:
-        block = torch.empty(size, dtype=torch.uint8, device=target)
-        if block.is_cpu:
-            for piece, place in _places(chunks, block):
-                place.copy_(piece)
-            return block
-        with self._staging(target) as (stream, buffers):
+        with on_own_stream(target.index) if target.type == "cuda" else nullcontext():
+            block = torch.empty(size, dtype=torch.uint8, device=target)
+            if block.is_cpu:
+                for piece, place in _places(chunks, block):
+                    place.copy_(piece)
+            else:
+                self._upload(chunks, block)
+        return block
+
+    def _upload(self, chunks: Iterator[Tensor], block: Tensor) -> None:
+        with self._staging(block.device) as buffers:
             for piece, place in _places(chunks, block):
                 staged = next(buffers)[: len(piece)].copy_(piece)
-                stream.synchronize()
+                wait_for(block.device)
                 place.copy_(staged, non_blocking=True)
-        return block
+            wait_for(block.device)
 
 
 def _places(chunks: Iterator[Tensor], block: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

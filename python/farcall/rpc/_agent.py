@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from farcall import _native
-from farcall.channels._registry import Adapter, registered
+from farcall.channels._adapters import Adapter
+from farcall.channels._registry import registered
 from farcall.rpc._carrying import carry_into_stock_callbacks
 from farcall.rpc._options import DEFAULT_THREADS, RpcBackendOptions
 from farcall.rpc._worker_info import Target, WorkerInfo

@@ -1,6 +1,8 @@
 """The exceptions that farcall has of its own. Every other failure is a plain RuntimeError, as in torch."""
 
-__all__ = ["CallCancelledError", "NoMemoryError", "WorkerLostError"]
+import torch
+
+__all__ = ["CallCancelledError", "NoMemoryError", "WorkerLostError", "no_memory_error"]
 
 
 class WorkerLostError(RuntimeError):
@@ -24,6 +26,15 @@ class WorkerLostError(RuntimeError):
 
 class NoMemoryError(MemoryError, RuntimeError):
     """A worker had no memory for one message. Its call has failed, and nothing else is affected."""
+
+
+class NoDeviceMemoryError(NoMemoryError, torch.OutOfMemoryError):
+    """The same where it was an accelerator, for the programs that catch torch's error."""
+
+
+def no_memory_error(text: str) -> NoMemoryError:
+    """`text` may come from another worker, and quotes what the allocator raised."""
+    return NoDeviceMemoryError(text) if f"{torch.OutOfMemoryError.__name__}: " in text else NoMemoryError(text)
 
 
 class CallCancelledError(RuntimeError):

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from farcall import _current, _native
+from farcall._streams import Arrived, Made
 from farcall.rpc import _thread_state
 from farcall.rpc._errors import CallCancelledError
 from farcall.serialization._exceptions import as_runtime_error, duplicate
@@ -61,6 +62,8 @@ class Future(StockFuture[T]):
     _promise: _native.Promise = _OwnPromise()  # type: ignore[assignment]
     _value: T = _PENDING
     _error: Exception | None = None
+    # What a thread must do before its streams use the value. Unset in a program that has not started CUDA.
+    _order: Arrived | Made | None = None
     # Set from the first callback until the last has run, so that they run in the order in which they were added.
     _callbacks: deque[partial[None]] | None = None
     _runner: int | None = None
@@ -85,6 +88,8 @@ class Future(StockFuture[T]):
             raise TimeoutError(f"the future was not done within {timeout} seconds")
         if self._error is not None:
             raise duplicate(self._error)
+        if self._order is not None:
+            self._order.take(self._value)
         return self._value
 
     def value(self) -> T:
@@ -174,9 +179,7 @@ class Future(StockFuture[T]):
             # In older versions, torch's `set_exception` ends by calling this.
             _set_stock_result(self, result)
             return
-        promise = self._check_unset()
-        self._succeed(result)
-        promise.complete(True)
+        self._set_result(result, Made() if torch.cuda.is_initialized() else None)
 
     def set_exception(self, result: Any) -> None:
         """Complete the future with the exception `result`, which each wait then raises."""
@@ -196,6 +199,12 @@ class Future(StockFuture[T]):
                 self.cancel()
                 raise
         return self.wait()
+
+    def _set_result(self, result: T, order: Made | None) -> None:
+        promise = self._check_unset()
+        self._order = order
+        self._succeed(result)
+        promise.complete(True)
 
     def _check_unset(self) -> _native.Promise:
         if self._value is not _PENDING:
@@ -320,5 +329,5 @@ def watch(future: StockFuture[Any], notice: Callable[[], object]) -> None:
 def completed(promise: _native.Promise, value: T) -> Future[T]:
     future: Future[T] = Future()
     future._promise = promise
-    future.set_result(value)
+    future._set_result(value, None)
     return future

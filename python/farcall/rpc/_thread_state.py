@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import torch
 
-from farcall import _native
+from farcall import _native, _streams
 
 __all__ = ["PROBES", "clean", "set_aside"]
 
@@ -41,6 +41,9 @@ def set_aside() -> Callable[[], None]:
         _set_aside_autocast(undo)
     if torch.is_inference_mode_enabled():
         undo.enter_context(torch.inference_mode(False))
+    if _streams.has_strayed():
+        undo.callback(_streams.carry())
+        _streams.return_to_defaults()
     torch.set_grad_enabled(True)
     return undo.close
 

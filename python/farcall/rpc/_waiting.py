@@ -70,7 +70,7 @@ def collect_all(futures: Iterable[StockFuture[Any]]) -> StockFuture[list[StockFu
             last = index in left and (len(left) == 1 or failure is not None)
             left.difference_update(list(left) if last else [index])
         if last:
-            collected.set_result(futures) if failure is None else collected.set_exception(failure)
+            collected._set_result(futures, None) if failure is None else collected.set_exception(failure)
 
     for index, future in enumerate(futures):
         watch(future, partial(count, index))

@@ -3,7 +3,12 @@
 import torch
 from torch import Tensor
 
-__all__ = ["device_block", "locate_tensor", "view_block"]
+from farcall._streams import current_address
+
+__all__ = ["copy_block", "device_block", "locate_tensor", "view_block"]
+
+# A block, and on CUDA its address and that of the current stream.
+_Located = tuple[Tensor, int, int]
 
 
 def locate_tensor(tensor: Tensor) -> tuple[str, Tensor, int, int, torch.Size, tuple[int, ...]] | None:
@@ -18,7 +23,7 @@ def locate_tensor(tensor: Tensor) -> tuple[str, Tensor, int, int, torch.Size, tu
     return str(tensor.device), like, tensor.untyped_storage()._cdata, offset, tensor.shape, tensor.stride()
 
 
-def device_block(tensor: Tensor, start: int, length: int, steps: list[tuple[int, int]]) -> Tensor:
+def device_block(tensor: Tensor, start: int, length: int, steps: list[tuple[int, int]]) -> _Located:
     """Runs of `length` bytes of a tensor's storage, as one flat uint8 tensor.
 
     The first begins at `start`. `steps` gives the count and the distance of the runs in each dimension, fastest first.
@@ -26,7 +31,15 @@ def device_block(tensor: Tensor, start: int, length: int, steps: list[tuple[int,
     shape = [count for count, _ in reversed(steps)] + [length]
     strides = [step for _, step in reversed(steps)] + [1]
     empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return empty.set_(tensor.untyped_storage(), start, shape, strides).contiguous().view(-1)
+    return _locate(empty.set_(tensor.untyped_storage(), start, shape, strides).contiguous().view(-1))
+
+
+def copy_block(block: Tensor) -> _Located:
+    return _locate(block.clone())
+
+
+def _locate(block: Tensor) -> _Located:
+    return (block, block.data_ptr(), current_address(block.get_device())) if block.is_cuda else (block, 0, 0)
 
 
 def view_block(block: Tensor, like: Tensor, shape: list[int], strides: list[int], offset: int) -> Tensor:

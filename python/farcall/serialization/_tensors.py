@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
+from farcall._streams import completed
+
 __all__ = ["PLAIN_DTYPES", "Origin", "reduce_tensor", "with_origin"]
 
 PLAIN_DTYPES = frozenset(
@@ -68,7 +70,7 @@ def _rebuild_tensor(data: Tensor, kind: type[Tensor], requires_grad: bool, origi
 
 def _rebuild_nested(parts: list[Tensor]) -> Tensor:
     with torch.inference_mode(False):
-        return torch.nested.as_nested_tensor(parts)
+        return completed(torch.nested.as_nested_tensor(parts))
 
 
 def _set_state(tensor: Tensor, state: Any) -> None:
@@ -167,14 +169,17 @@ def _reduce_quantized(tensor: Tensor) -> Any:
     if tensor.dtype not in (torch.qint8, torch.quint8, torch.qint32):
         return NotImplemented
     if tensor.qscheme() == torch.per_tensor_affine:
-        return torch._make_per_tensor_quantized_tensor, (tensor.int_repr(), tensor.q_scale(), tensor.q_zero_point())
+        return _rebuild_per_tensor, (tensor.int_repr(), tensor.q_scale(), tensor.q_zero_point())
     scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
-    return torch._make_per_channel_quantized_tensor, (
-        tensor.int_repr(),
-        scales,
-        zero_points,
-        tensor.q_per_channel_axis(),
-    )
+    return _rebuild_per_channel, (tensor.int_repr(), scales, zero_points, tensor.q_per_channel_axis())
+
+
+def _rebuild_per_tensor(integers: Tensor, scale: float, zero_point: int) -> Tensor:
+    return completed(torch._make_per_tensor_quantized_tensor(integers, scale, zero_point))
+
+
+def _rebuild_per_channel(integers: Tensor, scales: Tensor, zero_points: Tensor, axis: int) -> Tensor:
+    return completed(torch._make_per_channel_quantized_tensor(integers, scales, zero_points, axis))
 
 
 def _rebuild_coo(indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:

@@ -4,7 +4,7 @@ use std::process;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farcall_link::Pool;
+use farcall_link::{Plugin, Pool};
 use farcall_proto::WorkerId;
 use farcall_proto::backward::MessageId;
 use farcall_proto::card::Card;
@@ -78,6 +78,15 @@ impl Agent {
         self.scheduler.spawn(task);
     }
 
+    /// As [`spawn`](Self::spawn), for a task that may wait for long. It keeps no other from starting.
+    pub fn spawn_waiting(&self, task: impl FnOnce() + Send + 'static) {
+        let scheduler = self.scheduler.clone();
+        self.scheduler.spawn(move || {
+            let _place = scheduler.waiter(true).parked();
+            task();
+        });
+    }
+
     /// Waits until `ready` gives a value. It is asked at first, and after each `notify`.
     /// `what` names the thing awaited, for the error when `deadline` passes.
     pub fn wait<T>(
@@ -131,7 +140,7 @@ impl Agent {
 
     /// Each pair of devices by which this worker's requests or replies can reach `to`, and its channel's name.
     pub fn routes(&self, to: &Card) -> Vec<(Device, Device, Option<String>)> {
-        routes::all(&self.local, &self.network.peer(to.id), to)
+        self.messenger.routes(&self.network.peer(to.id), to)
     }
 
     /// The error that a callee's fault means to this worker's callers.

@@ -28,10 +28,10 @@ impl Upcalls for Agent {
             }
         };
         match envelope {
-            Envelope::Request { call, lane, op, function, contents, .. } => {
+            Envelope::Request { call, lane, timeout, op, function, contents } => {
                 let size = size.saturating_add(trailing_size(&contents));
                 let message = open(contents, true)?;
-                self.callee.take(from, Heading { call, lane, op, function, size }, message, shortage)?;
+                self.callee.take(from, Heading { call, lane, timeout, op, function, size }, message, shortage)?;
             }
             Envelope::Reply { call, fault, contents } => {
                 let reply = Reply { fault, message: open(contents, false)? };
@@ -66,6 +66,7 @@ impl Upcalls for Agent {
             self.references.lose(peer.id, receivers);
             self.contexts.lose(|worker| worker == peer.id);
             self.passes.lose(|worker| worker == peer.id);
+            self.messenger.pairs.close(|worker| worker == peer.id);
             self.seek_rank_zero();
             self.caller.fail_all(Some(peer.id), &Error::Lost(departure));
         }
@@ -102,6 +103,7 @@ impl Agent {
             Control::Refs(note) => self.references.receive(from.id, note),
             Control::Contexts(note) => self.contexts.receive(from.id, note),
             Control::Gather(note) => self.gathering.receive(from.id, note)?,
+            Control::Pairing(note) => self.messenger.pairs.take_note(from, *note)?,
             Control::Abort(pass, reason) => self.passes.abort(pass, &reason),
             Control::Shutdown(note) => self.leaving.receive(from.id, note),
             Control::Missing(ranks) => self.rendezvous.report_missing(ranks),

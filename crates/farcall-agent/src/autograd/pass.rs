@@ -65,7 +65,7 @@ impl Pass {
         local.check_running()?;
         let peer = network.peer(message.sender);
         peer.check_live()?;
-        let packed = messenger.pack(&peer, direction, gradients)?;
+        let packed = messenger.pack(&peer, direction, gradients, deadline(local.timeout()))?;
         let envelope = |contents| Envelope::Gradients(self.id, message, contents);
         let ticket = messenger.transmit(&peer, packed, 0, Urgency::Now, envelope)?;
         messenger.capture(ticket)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use compact_str::CompactString;
 use farcall_proto::credit::{Credit, WindowId};
@@ -27,6 +27,8 @@ use crate::{Error, Incoming, Outgoing};
 pub(crate) struct Heading {
     pub call: u64,
     pub lane: u32,
+    /// In milliseconds, or zero for none.
+    pub timeout: u64,
     pub op: Op,
     pub function: CompactString,
     /// Bytes in the request and in the chunks that follow it.
@@ -130,7 +132,7 @@ impl Callee {
     pub fn take(
         self: &Arc<Self>,
         peer: &Arc<Peer>,
-        Heading { call, lane, op, function, size }: Heading,
+        Heading { call, lane, timeout, op, function, size }: Heading,
         mut message: Incoming,
         shortage: Option<Error>,
     ) -> Result<(), Violation> {
@@ -149,8 +151,10 @@ impl Callee {
         if let Some(reference) = &created {
             reference.note_request();
         }
-        let responder = Responder::new(self, peer, call, charge, created);
-        let request = Box::new(Waiting { op, function, message, responder, arrived: Instant::now() });
+        let arrived = Instant::now();
+        let deadline = arrived.checked_add(Duration::from_millis(timeout)).filter(|_| timeout > 0);
+        let responder = Responder::new(self, peer, call, deadline, charge, created);
+        let request = Box::new(Waiting { op, function, message, responder, arrived });
         if let Some(error) = shortage {
             request.refuse(error.into());
         } else if request.op.is_user() && self.turns_calls_away() {

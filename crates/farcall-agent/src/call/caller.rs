@@ -141,7 +141,15 @@ impl Caller {
         if let Some((context, _)) = &message.context {
             context.note_callee(peer.id);
         }
-        let mut packed = self.messenger.pack(peer, Direction::Request, message)?;
+        let mut packed = match self.messenger.pack(peer, Direction::Request, message, call.deadline()) {
+            Ok(packed) => packed,
+            // A value that was never asked for can have no reference.
+            Err(error) if op.creates() => return Err(call.explain(error)),
+            Err(error) => {
+                self.register(&call, false);
+                return self.end_unsent(call, error, None);
+            }
+        };
         let created = op.creates().then(|| self.references.create(peer.id));
         if let Some(reference) = &created {
             packed.refs.insert(0, reference.clone());
@@ -167,8 +175,18 @@ impl Caller {
         if paced {
             peer.last_request.store(self.local.age(), Relaxed);
         }
-        let ticket = ticket.map_err(|error| self.fail(&call, error))?;
-        Ok(Sent { call, ticket, created })
+        match ticket {
+            Ok(ticket) => Ok(Sent { call, ticket, created }),
+            Err(error) => self.end_unsent(call, error, created),
+        }
+    }
+
+    /// A timeout or a lost callee is the call's outcome, whenever it comes. Any other failure to send is an error.
+    fn end_unsent<'a>(&self, call: Arc<Call>, error: Error, created: Option<Ref>) -> Result<Sent<'a>, Error> {
+        match self.fail(&call, call.explain(error)) {
+            Error::CallTimeout { .. } | Error::Lost(_) => Ok(Sent { call, ticket: None, created }),
+            error => Err(error),
+        }
     }
 
     fn is_in_burst(&self, call: &Call) -> bool {

@@ -120,6 +120,16 @@ impl Call {
         }
     }
 
+    /// Says which call it was that timed out, if `error` is a timeout.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        if matches!(error, Error::Timeout(_)) { self.timed_out() } else { error }
+    }
+
+    /// Whether the reply is here, and has blocks that must pass through a channel, which may wait.
+    pub fn has_slow_reply(&self) -> bool {
+        self.state.lock().reply.as_ref().is_some_and(|reply| reply.message.has_routed_blocks())
+    }
+
     pub(super) fn activity(&self) -> Activity<Instant> {
         Activity { function: self.function.clone(), peer: self.peer.id, age: self.began }
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Instant;
 
 use farcall_proto::WorkerId;
 use farcall_proto::envelope::{Control, Envelope, Fault, FaultKind};
@@ -19,6 +20,8 @@ pub struct Responder {
     agent: KeptAgent,
     pub(super) peer: Arc<Peer>,
     pub(super) call: u64,
+    /// About when the caller stops waiting.
+    deadline: Option<Instant>,
     answered: bool,
     created: Option<Ref>,
     /// These are held until the function starts: the request's size, its lane, and the value that it had to wait for.
@@ -32,12 +35,13 @@ impl Responder {
         callee: &Arc<Callee>,
         peer: &Arc<Peer>,
         call: u64,
+        deadline: Option<Instant>,
         charge: Option<u64>,
         created: Option<Ref>,
     ) -> Self {
         callee.unanswered.fetch_add(1, SeqCst);
         let (agent, callee, peer) = (callee.local.keep_agent(), callee.clone(), peer.clone());
-        Self { callee, agent, peer, call, answered: false, created, charge, lane: None, awaited: None }
+        Self { callee, agent, peer, call, deadline, answered: false, created, charge, lane: None, awaited: None }
     }
 
     /// The agent that serves the call.
@@ -130,7 +134,7 @@ impl Responder {
     fn send(&self, fault: Option<Fault>, message: Outgoing<'_>) -> Result<(), Error> {
         let (Callee { scheduler, messenger, .. }, peer) = (&*self.callee, &self.peer);
         let urgency = if peer.has_costly_writes() && scheduler.has_next_job() { Urgency::Soon } else { Urgency::Now };
-        let packed = messenger.pack(peer, Direction::Reply, message)?;
+        let packed = messenger.pack(peer, Direction::Reply, message, self.deadline)?;
         let envelope = |contents| Envelope::Reply { call: self.call, fault, contents };
         messenger.capture(messenger.transmit(peer, packed, 0, urgency, envelope)?)
     }

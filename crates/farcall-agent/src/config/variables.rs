@@ -100,6 +100,14 @@ impl Variables {
             (bytes > 0.0).then_some(bytes.ceil() as u64)
         })
     }
+
+    /// As [`bytes`](Self::bytes), where zero makes sense too.
+    pub(super) fn bytes_or_zero(&self, name: &str) -> Result<Option<u64>, Error> {
+        self.parsed(name, "0, a number of bytes, or a size such as 500MB or 4GiB", |text| {
+            let bytes = quantity(text, BYTES_IN)?;
+            (bytes >= 0.0).then_some(bytes.ceil() as u64)
+        })
+    }
 }
 
 fn unwrapped(text: &str) -> &str {
@@ -208,6 +216,16 @@ mod tests {
         assert_eq!(with("0.5").bytes("NAME"), Ok(Some(1)));
         for value in ["0", "-1", "nan", "GiB", "4,096", "50%"] {
             assert_refused(with(value).bytes("NAME"), value);
+        }
+    }
+
+    #[test]
+    fn a_size_that_can_turn_something_off_may_be_zero() {
+        for (value, bytes) in [("0", 0), ("0MiB", 0), ("2KiB", 2048)] {
+            assert_eq!(with(value).bytes_or_zero("NAME"), Ok(Some(bytes)), "{value:?}");
+        }
+        for value in ["-1", "nan", "off"] {
+            assert_refused(with(value).bytes_or_zero("NAME"), value);
         }
     }
 }

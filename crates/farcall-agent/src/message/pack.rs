@@ -1,14 +1,21 @@
 //! Checks an outgoing message against the limits, and hands its tensors to their channels.
 
-use farcall_link::Part;
-use farcall_link::channel::{Basic, Block, Chunks, Route};
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use farcall_link::channel::{AnyChannel, Basic, Block, Channel, Chunks, Route, SLACK, Shipment};
+use farcall_link::{Part, Plugin};
 use farcall_proto::envelope::{Contents, Routed};
+use farcall_proto::pairing::Course;
 use farcall_proto::tensor::Device;
 use farcall_proto::{Violation, limits};
 use smallvec::SmallVec;
 
+use super::limit::Limit;
+use super::pairs::{Loan, SendingEnd};
 use super::transfer::bounded;
-use super::{Direction, Messenger, Outgoing, channel_error, routes};
+use super::{Direction, Messenger, Outgoing, routes};
 use crate::net::Peer;
 use crate::{Error, Ref};
 
@@ -25,6 +32,10 @@ pub(crate) struct Packed<'a> {
     pub parts: SmallVec<[Part<'a>; 2]>,
     /// The chunks that follow it, by transfer.
     pub trailing: Vec<(u64, Chunks<'a>)>,
+    /// The parcels that have yet to be lent, by their place among the routed blocks.
+    pub(super) loans: Vec<(usize, Loan)>,
+    /// When its channels must stop waiting for their devices.
+    pub(super) deadline: Option<Instant>,
 }
 
 /// Bytes that follow a message in chunks.
@@ -51,7 +62,14 @@ impl Outgoing<'_> {
 }
 
 impl Messenger {
-    pub fn pack<'a>(&self, peer: &Peer, direction: Direction, message: Outgoing<'a>) -> Result<Packed<'a>, Error> {
+    /// A channel may wait for its device, until `deadline`.
+    pub fn pack<'a>(
+        &self,
+        peer: &Arc<Peer>,
+        direction: Direction,
+        message: Outgoing<'a>,
+        deadline: Option<Instant>,
+    ) -> Result<Packed<'a>, Error> {
         self.check(&message)?;
         let Outgoing { format, body, buffers, blocks, tensors, refs, context, .. } = message;
         let context = context.map(|(context, recording)| (context.id(), recording));
@@ -59,7 +77,7 @@ impl Messenger {
         let mut parts = SmallVec::with_capacity(1 + buffers.len() + blocks.len());
         parts.push(body);
         parts.extend(buffers);
-        let mut packed = Packed { contents, refs, parts, trailing: Vec::new() };
+        let mut packed = Packed { contents, refs, parts, trailing: Vec::new(), loans: Vec::new(), deadline };
         let plain = !blocks.is_empty() && routes::is_plain(&self.local, peer);
         for (entry, index) in blocks.into_iter().zip(0..) {
             match entry {
@@ -85,29 +103,81 @@ impl Messenger {
         Ok(())
     }
 
-    /// Adds the block with this `index` to `packed`, as its channel wants it.
+    /// Adds the block with this `index` to `packed`, as the best channel that takes it wants it.
     fn ship<'a>(
         &self,
-        peer: &Peer,
+        peer: &Arc<Peer>,
         direction: Direction,
         (block, source, size): (Block<'a>, Device, u64),
         index: u32,
         packed: &mut Packed<'a>,
     ) -> Result<(), Error> {
-        let (target, channel) = routes::route(&self.local, peer, direction, &source)?;
-        let route = Route { source, target, size };
-        let failed = |error| channel_error(&format!("channel {} cannot send a tensor", channel.name()), &error);
-        let shipment = channel.send(block, &route, &self.local.pool).map_err(failed)?;
-        packed.parts.push(shipment.first);
-        if channel.name() != Basic::NAME {
-            let transfer = shipment.rest.map(|chunks| {
-                let number = self.transfers.fresh_number();
-                packed.trailing.push((number, bounded(chunks, size)));
-                number
-            });
-            let (Route { source, target, size }, channel) = (route, channel.name().into());
-            packed.contents.routed.push(Routed { block: index, channel, source, target, size, transfer });
+        let target = routes::target_of(&self.local, peer, direction, &source)?;
+        let limit = Limit::of_sending(&self.local, peer, packed.deadline);
+        let mut declined = Vec::new();
+        for channel in routes::serving(&self.local, peer, &source, &target) {
+            let (name, source, target) = (channel.name(), source.clone(), target.clone());
+            let failed = |error| limit.explain(&format!("channel {name} cannot send a tensor"), error);
+            let mut routed =
+                Routed { block: index, channel: name.into(), source, target, size, transfer: None, loan: None };
+            match &**channel {
+                AnyChannel::Plain(channel) => {
+                    routed.transfer = self.ship_plain(&**channel, block, &routed, packed).map_err(failed)?;
+                }
+                AnyChannel::Peer(channel) => {
+                    let Routed { channel: name, source, target, .. } = routed.clone();
+                    let course = Course { channel: name, source, target };
+                    let sender = self.pairs.sender(&**channel, peer, &course, packed.deadline)?;
+                    let shipped = sender.map_or(Ok(false), |sender| self.ship_parcel(sender, &block, size, packed));
+                    if !shipped.map_err(failed)? {
+                        declined.push(channel.name());
+                        continue;
+                    }
+                }
+            }
+            if name != Basic::NAME {
+                packed.contents.routed.push(routed);
+            }
+            return Ok(());
         }
-        Ok(())
+        peer.check_live()?;
+        Err(routes::no_channel(&self.local, peer, &source, &target, &declined))
+    }
+
+    /// Gives the number of the chunks that will follow, if any will.
+    fn ship_plain<'a>(
+        &self,
+        channel: &dyn Channel,
+        block: Block<'a>,
+        Routed { source, target, size, .. }: &Routed,
+        packed: &mut Packed<'a>,
+    ) -> io::Result<Option<u64>> {
+        let route = Route { source: source.clone(), target: target.clone(), size: *size };
+        let Shipment { first, rest } = channel.send(block, &route, &self.local.pool)?;
+        packed.parts.push(first);
+        let Some(chunks) = rest.filter(|_| channel.name() != Basic::NAME) else { return Ok(None) };
+        let number = self.transfers.fresh_number();
+        packed.trailing.push((number, bounded(chunks, *size)));
+        Ok(Some(number))
+    }
+
+    /// Returns whether `sender` took the block.
+    fn ship_parcel(
+        &self,
+        sender: SendingEnd,
+        block: &Block<'_>,
+        size: u64,
+        packed: &mut Packed<'_>,
+    ) -> io::Result<bool> {
+        let Some(parcel) = sender.get().send(block, size, &self.local.pool)? else { return Ok(false) };
+        let (bytes, settlement) = parcel.into_parts();
+        if bytes.len() as u64 > size.saturating_add(SLACK) {
+            return Err(io::Error::other(format!("its parcel exceeds the block's {size} bytes by more than {SLACK}")));
+        }
+        packed.parts.push(Part::owned(bytes));
+        if let Some(settlement) = settlement {
+            packed.loans.push((packed.contents.routed.len(), Loan { settlement, _sender: Some(sender) }));
+        }
+        Ok(true)
     }
 }

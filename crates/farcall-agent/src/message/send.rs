@@ -16,9 +16,10 @@ use farcall_proto::session::{Label, Role};
 use farcall_proto::tensor::Device;
 use smallvec::{SmallVec, smallvec};
 
+use super::limit::Limit;
 use super::pack::{Packed, trailing_size};
 use super::transfer::abandonment;
-use super::{Messenger, Outgoing, channel_error, routes};
+use super::{Messenger, Outgoing, routes};
 use crate::Error;
 use crate::net::{Delivery, Peer, Urgency};
 use crate::scheduler::Polled;
@@ -96,9 +97,12 @@ impl Messenger {
         urgency: Urgency,
         envelope: impl FnOnce(Contents) -> Envelope,
     ) -> Result<Option<Ticket<'a>>, Error> {
-        let Packed { mut contents, refs, parts, trailing } = packed;
+        let Packed { mut contents, refs, parts, trailing, loans, deadline } = packed;
         let lane = if lane == 0 && !trailing.is_empty() { fresh_lane() } else { lane };
         contents.refs = self.references.export(&refs, peer.id);
+        for (place, loan) in loans {
+            contents.routed[place].loan = self.pairs.lend(peer, loan);
+        }
         let envelope = envelope(contents);
         let role = if let Envelope::Reply { .. } = envelope { Role::Reply } else { Role::Other };
         let label = Label { lane, role, ..Label::default() };
@@ -107,16 +111,23 @@ impl Messenger {
             return Ok(ticket);
         }
         self.capture(ticket)?;
-        self.send_transfers(peer, trailing, label).map(|()| None)
+        self.send_transfers(peer, trailing, label, deadline).map(|()| None)
     }
 
     /// Sends the chunks of each block. After a failure, the receiver is told of it in place of the rest.
-    fn send_transfers(&self, peer: &Arc<Peer>, transfers: Vec<(u64, Chunks<'_>)>, label: Label) -> Result<(), Error> {
+    fn send_transfers(
+        &self,
+        peer: &Arc<Peer>,
+        transfers: Vec<(u64, Chunks<'_>)>,
+        label: Label,
+        deadline: Option<Instant>,
+    ) -> Result<(), Error> {
+        let limit = Limit::of_sending(&self.local, peer, deadline);
         let mut outcome = Ok(());
         for (number, chunks) in transfers {
             let send = |parts| self.capture(self.enqueue(peer, Envelope::Chunk(number), parts, label, Urgency::Now)?);
             if outcome.is_ok() {
-                let failed = |error| channel_error("a channel cannot send a tensor", &error);
+                let failed = |error| limit.explain("a channel cannot send a tensor", error);
                 let mut chunks = chunks.filter(|chunk| !matches!(chunk, Ok(chunk) if chunk.size() == 0));
                 outcome = chunks.try_for_each(|chunk| send(smallvec![chunk.map_err(failed)?]));
             }

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use farcall_link::channel::Chunks;
+use farcall_link::channel::{Chunks, SLACK};
 use farcall_link::{Buffer, Part};
 use farcall_proto::{Violation, WorkerId};
 use parking_lot::Mutex;
@@ -21,8 +21,6 @@ use crate::net::Peer;
 use crate::scheduler::Scheduler;
 use crate::{Error, Notify};
 
-/// How much more than the block its chunks may hold.
-const SLACK: u64 = 64 << 10;
 /// Bytes in the reason for giving up.
 const REASON: usize = 2000;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use farcall_link::Buffer;
-use farcall_proto::envelope::{Contents, Routed};
+use farcall_proto::envelope::Contents;
 use farcall_proto::frame::Fate;
 use farcall_proto::{Violation, limits};
 use smallvec::SmallVec;
@@ -42,10 +42,6 @@ impl Messenger {
             let found = routed.binary_search_by_key(&tensor.block, |routed| routed.block);
             tensor.validate(found.map_or(plain.size() as u64, |at| routed[at].size))?;
         }
-        let with_transfer = |routed: Routed| {
-            let transfer = routed.transfer.map(|number| self.transfers.open(peer, number, routed.size));
-            (routed, transfer)
-        };
         Ok(Incoming {
             from: peer.id,
             format,
@@ -56,12 +52,15 @@ impl Messenger {
             context: context.and_then(|(id, recording)| Some((self.contexts.meet(id, enters)?, recording))),
             deadline: None,
             blocks,
-            routed: routed.into_iter().map(with_transfer).collect(),
+            routed: routed.into_iter().map(|routed| self.expect_block(peer, routed)).collect(),
         })
     }
 
     /// What is left of a message whose parts did not arrive: its references, which its sender has counted.
-    pub fn salvage(&self, peer: &Peer, contents: Contents) -> Incoming {
+    pub fn salvage(&self, peer: &Arc<Peer>, contents: Contents) -> Incoming {
+        for routed in &contents.routed {
+            drop(self.pairs.receipt(peer, routed.loan));
+        }
         Incoming {
             from: peer.id,
             format: contents.format,

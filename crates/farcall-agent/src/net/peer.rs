@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use farcall_link::channel::Channel;
+use farcall_link::channel::AnyChannel;
 use farcall_link::{Outbox, Pool};
 use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
@@ -33,7 +33,7 @@ pub(crate) struct Peer {
     /// Whether its input waits for memory.
     pub(super) stalled: AtomicBool,
     /// The channels that both have, best first.
-    pub channels: OnceLock<Vec<Arc<dyn Channel>>>,
+    pub channels: OnceLock<Vec<Arc<AnyChannel>>>,
     /// Whether the basic channel serves host memory in both directions.
     pub plain: OnceLock<bool>,
     /// When the last asynchronous request to it was sent, in nanoseconds since the agent began.

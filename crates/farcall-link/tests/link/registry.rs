@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farcall_link::channel::{self, Channel};
+use farcall_link::channel::{self, AnyChannel};
 use farcall_link::transport::{self, Listener, Stream, Transport};
 use farcall_link::{Plugin, Registry, RegistryError};
 use proptest::prelude::*;
@@ -40,9 +40,9 @@ fn transports() -> Registry<dyn Transport> {
     transport::registry(loopback())
 }
 
-fn channels(extra: &'static str) -> Registry<dyn Channel> {
+fn channels(extra: &'static str) -> Registry<AnyChannel> {
     let mut registry = channel::registry();
-    registry.register(Arc::new(Chunked(extra))).unwrap();
+    registry.register(AnyChannel::plain(Chunked(extra))).unwrap();
     registry
 }
 
@@ -77,7 +77,10 @@ fn a_name_is_registered_once() {
     let mut registry = transports();
     assert_eq!(registry.register(Arc::new(Renamed("tcp", 1))), Err(RegistryError::Duplicate("tcp".into())));
     assert_eq!(registry.offers(), transports().offers());
-    assert_eq!(channel::registry().register(Arc::new(Chunked("basic"))), Err(RegistryError::Duplicate("basic".into())));
+    assert_eq!(
+        channel::registry().register(AnyChannel::plain(Chunked("basic"))),
+        Err(RegistryError::Duplicate("basic".into()))
+    );
 }
 
 #[test]
@@ -94,6 +97,27 @@ fn tensorpipe_names_mean_the_nearest_entry_or_are_skipped() {
     assert_eq!(names(&selected(channel::registry(), &all)), ["basic"]);
     assert_eq!(names(&selected(channels("cuda_basic"), &["cma", "cuda_gdr"])), ["basic", "cuda_basic"]);
     assert_eq!(names(&selected(channels("cma"), &["cma"])), ["cma"]);
+}
+
+fn with_cuda() -> Registry<AnyChannel> {
+    let mut registry = channels("cuda_basic");
+    registry.register(AnyChannel::plain(Chunked("cuda_ipc"))).unwrap();
+    registry
+}
+
+#[test]
+fn naming_a_direct_channel_keeps_its_fallback() {
+    for name in ["cuda_ipc", "cuda_xth", "cuda_gdr"] {
+        assert_eq!(names(&selected(with_cuda(), &[name, "basic"])), ["cuda_ipc", "cuda_basic", "basic"]);
+    }
+    assert_eq!(names(&selected(with_cuda(), &["cuda_basic"])), ["cuda_basic"]);
+}
+
+#[test]
+fn a_direct_channel_goes_ahead_of_its_fallback_unless_a_worker_says_otherwise() {
+    assert_eq!(agreed(&with_cuda(), &with_cuda(), true), ["cuda_ipc", "cuda_basic", "basic"]);
+    let reversed = selected(with_cuda(), &["cuda_basic", "cuda_ipc"]);
+    assert_eq!(agreed(&reversed, &with_cuda(), true), ["cuda_basic", "cuda_ipc"]);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use farcall_proto::contexts::{self, ContextId};
 use farcall_proto::credit::{Credit, WindowId};
 use farcall_proto::envelope::{Contents, Control, Envelope, Fault, FaultKind, Format, Op, Routed};
 use farcall_proto::gather::{self, Ask, Body, Entry};
+use farcall_proto::pairing::{self, Course, Letter, Refusal};
 use farcall_proto::refs::{self, RefId, RefKey};
 use farcall_proto::roster::Snapshot;
 use farcall_proto::shutdown;
@@ -24,7 +25,15 @@ fn contents() -> Contents {
     Contents {
         format: Format::Packed,
         buffers: 2,
-        routed: vec![Routed { block: 1, channel: "staged".into(), source, target, size: 24, transfer: Some(5) }],
+        routed: vec![Routed {
+            block: 1,
+            channel: "staged".into(),
+            source,
+            target,
+            size: 24,
+            transfer: Some(5),
+            loan: Some(6),
+        }],
         tensors: vec![Descriptor {
             dtype,
             shape: smallvec![2, 3],
@@ -36,6 +45,20 @@ fn contents() -> Contents {
         refs: vec![(KEY, true)],
         context: Some((ContextId { number: 6, creator: WORKER }, true)),
     }
+}
+
+fn pairings() -> [pairing::Note; 6] {
+    let target = Device { kind: "cuda".into(), index: 1 };
+    let course = Course { channel: "direct".into(), source: Device::CPU, target };
+    let letter = Letter { course: course.clone(), bytes: vec![1, 2], loan: Some(3) };
+    [
+        pairing::Note::Greet(letter.clone()),
+        pairing::Note::Answer(course.clone(), Ok(())),
+        pairing::Note::Answer(course.clone(), Err(Refusal::ForNow)),
+        pairing::Note::Answer(course, Err(Refusal::Final)),
+        pairing::Note::Tell(letter),
+        pairing::Note::Settle { loan: 3, consumed: true },
+    ]
 }
 
 fn controls() -> Vec<Control> {
@@ -71,6 +94,7 @@ fn controls() -> Vec<Control> {
     controls
         .extend([shutdown::Note::Entered, shutdown::Note::Probe(1), shutdown::Note::Idle(1, 2)].map(Control::Shutdown));
     controls.extend(gathers.map(Control::Gather));
+    controls.extend(pairings().map(|note| Control::Pairing(note.into())));
     controls
 }
 

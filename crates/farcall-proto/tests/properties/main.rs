@@ -12,6 +12,7 @@ mod frame;
 mod handshake;
 mod layout;
 mod negotiate;
+mod pairing;
 mod roster;
 mod tensor;
 

@@ -28,6 +28,25 @@ pub struct Captured {
     pub requires_grad: bool,
 }
 
+/// A block on an accelerator.
+#[derive(FromPyObject)]
+pub struct DeviceBlock {
+    /// Flat, of `uint8`.
+    #[pyo3(item(0))]
+    pub tensor: Py<PyAny>,
+    #[pyo3(item(1))]
+    pub address: usize,
+    /// On CUDA, the stream that was current for its device.
+    #[pyo3(item(2))]
+    pub stream: usize,
+}
+
+impl DeviceBlock {
+    pub fn of<'b>(block: &'b Block<'_>) -> Option<&'b Self> {
+        if let Block::Foreign(block) = block { block.downcast_ref() } else { None }
+    }
+}
+
 /// Parses `cpu` or `KIND:INDEX`.
 pub fn parse_device(name: &str) -> PyResult<Device> {
     let (kind, index) = name.split_once(':').unwrap_or((name, "0"));
@@ -124,7 +143,7 @@ pub fn lay_out<'a>(py: Python<'_>, tensors: &'a [Captured], message: &mut Outgoi
             Block::Host(unsafe { Part::from_raw(ptr::with_exposed_provenance(start as usize), runs) })
         } else {
             let arguments = (tensor, start, runs.length, runs.steps.to_vec());
-            Block::Foreign(Box::new(hooks(py).device_block.call1(py, arguments)?))
+            Block::Foreign(Box::new(hooks(py).device_block.call1(py, arguments)?.extract::<DeviceBlock>(py)?))
         };
         message.blocks.push((block, device.clone(), size));
     }

@@ -3,6 +3,7 @@
 mod backend;
 mod channel;
 mod codec;
+mod peer_channel;
 mod store;
 mod transport;
 

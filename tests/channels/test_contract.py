@@ -1,105 +1,16 @@
-"""The suite that every channel passes, between real processes. To add a channel, add its `Way`."""
+"""The suite that every channel passes, between real processes."""
 
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import pytest
 import torch
+from ways import ALL, LARGE, Inverting, check, exchange, noise, start_pair
 
-from farcall import autograd, channels, rpc
-from farcall.channels._staged import StagedChannel, _new_buffer
+from farcall import autograd, rpc
 from farcall.nn import RemoteModule
-from harness import MIB, device, echo, init, peek, post, shut_down, stall, wait_for
+from harness import MIB, echo, peek, post, shut_down, stall, wait_for
 
-GPUS = torch.cuda.device_count()
-# Several of the staged channel's buffers, and part of another.
-LARGE = 7 * MIB + 13
-
-
-class Inverting(channels.Channel):
-    """Its chunks are useless to any other channel, and come in both forms."""
-
-    name = "inverting"
-
-    def send(self, block, target):
-        yield b""
-        yield bytes((~block[:5]).tolist())
-        for piece in block[5:].split(MIB):
-            yield ~piece
-
-    def receive(self, chunks, size, source, target):
-        post("inverted")
-        return ~torch.cat([torch.empty(0, dtype=torch.uint8), *chunks])
-
-
-class Way(NamedTuple):
-    """w0 maps its device `here` to `there` on w1, and `channel` must be what serves the pair."""
-
-    channel: str
-    here: str
-    there: str
-    kind: type | None = None
-
-
-def prepare(way, rank):
-    if way.kind is Inverting:
-        channels.register_channel(Inverting())
-    # A callee that has only the CPU need not know the caller's device type.
-    if device.TYPE in (way.there if rank else way.here + way.there):
-        device.set_up()
-
-
-def on_gpu(here, there, name):
-    way = Way("cuda_basic", here, there, StagedChannel)
-    return pytest.param(way, id=name, marks=pytest.mark.skipif(not GPUS, reason="needs a GPU"))
-
-
-GPU_TO_GPU = on_gpu("cuda:0", f"cuda:{GPUS - 1}", "gpu-gpu")
-IN_PYTHON = [
-    pytest.param(Way("inverting", "cpu", "cpu", Inverting), id="inverting"),
-    pytest.param(Way("cuda_basic", "toy:0", "toy:1", StagedChannel), id="toy-toy"),
-    pytest.param(Way("cuda_basic", "cpu", "toy:1", StagedChannel), id="cpu-toy"),
-    pytest.param(Way("cuda_basic", "toy:1", "cpu", StagedChannel), id="toy-cpu"),
-    GPU_TO_GPU,
-    on_gpu("cpu", "cuda:0", "cpu-gpu"),
-    on_gpu("cuda:0", "cpu", "gpu-cpu"),
-]
-in_python = pytest.mark.parametrize("way", IN_PYTHON, indirect=True)
-
-
-@pytest.fixture(params=[pytest.param(Way("basic", "cpu", "cpu"), id="basic"), *IN_PYTHON])
-def way(request):
-    return request.param
-
-
-def start_pair(cluster, way, transport=None):
-    workers = [cluster.worker(f"w{rank}") for rank in range(2)]
-    for rank, worker in enumerate(workers):
-        worker.start(prepare, way, rank)
-        maps = {name: {way.here: way.there} for name in ("w0", "w1") if rank == 0}
-        worker.start(init, rank, 2, transport=transport, device_maps=maps, rpc_timeout=25)
-    for worker in workers * 2:
-        worker.result()
-    return workers
-
-
-@pytest.fixture
-def pair(cluster, way):
-    workers = start_pair(cluster, way)
-    yield workers
-    shut_down(*workers)
-
-
-def noise(size, seed=0):
-    return torch.randint(256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
-
-
-def check(tensor, expected, where):
-    assert (str(tensor.device), tensor.dtype) == (where, expected.dtype)
-    assert torch.equal(tensor.cpu(), expected)
-    return tensor
+pytestmark = pytest.mark.parametrize("way", ALL)
 
 
 def test_both_workers_report_the_channel(pair, way):
@@ -252,102 +163,51 @@ def test_a_remote_module_runs_on_its_device(pair, way):
         check(gradient, torch.ones(2, 3), way.here)
 
 
-def interrupt_next(kind, method, action):
-    """In a worker: have a channel's next `send` or `receive` run `action` after its second chunk."""
-    original = getattr(kind, method)
+def test_what_has_arrived_outlives_its_sender(cluster, way):
+    caller, callee = start_pair(cluster, way)
 
-    def interrupted(chunks):
-        setattr(kind, method, original)
-        for number, chunk in enumerate(chunks):
-            yield chunk
-            if number == 1:
-                action()
+    def outlive():
+        back = rpc.rpc_sync("w1", echo, (noise(LARGE).to(way.here),))
+        post("arrived")
+        with pytest.raises(rpc.WorkerLostError):
+            rpc.rpc_sync("w1", stall)
+        check(back, noise(LARGE), way.here)
 
-    if method == "send":
-        kind.send = lambda *args: interrupted(original(*args))
-    else:
-        kind.receive = lambda self, chunks, *rest: original(self, interrupted(chunks), *rest)
-
-
-def break_down():
-    raise OSError("the wire is on fire")
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def note_and_echo(tensor):
-    post("ran")
-    return tensor
-
-
-def exchange(way, function=echo, **options):
-    check(rpc.rpc_sync("w1", function, (noise(LARGE).to(way.here),), **options), noise(LARGE), way.here)
-
-
-@in_python
-@pytest.mark.parametrize("method", ["send", "receive"])
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_channel_that_raises_midway_fails_only_that_call(pair, way, rank, method):
-    pair[rank].do(interrupt_next, way.kind, method, break_down)
-    with pytest.raises(RuntimeError, match=f"{way.channel} raised OSError: the wire is on fire"):
-        pair[0].do(exchange, way, note_and_echo)
-    pair[0].do(exchange, way)
-    in_reply = (rank, method) in [(1, "send"), (0, "receive")]
-    assert (peek("ran") is not None) == in_reply
-
-
-@in_python
-def test_a_callee_that_dies_midway_fails_the_call(cluster, way, transport):
-    caller, callee = start_pair(cluster, way, transport)
-    callee.do(interrupt_next, way.kind, "send", die)
-    with pytest.raises(rpc.WorkerLostError, match="w1"):
-        caller.do(exchange, way, timeout=0)
+    caller.start(outlive)
+    wait_for("arrived")
+    callee.kill()
+    caller.result()
     shut_down(caller)
 
 
-@in_python
-def test_a_caller_that_dies_midway_runs_nothing(cluster, way, transport):
-    caller, callee = start_pair(cluster, way, transport)
-    caller.do(interrupt_next, way.kind, "send", stall)
-    caller.start(exchange, way, note_and_echo)
-    wait_for("stalled")
-    caller.kill()
-    shut_down(callee)
-    assert peek("ran") is None
+def test_calls_that_are_cancelled_or_time_out_leave_the_channel_working(cluster, way):
+    workers = start_pair(cluster, way, num_worker_threads=1)
 
-
-@in_python
-def test_a_reply_that_stalls_midway_keeps_to_the_timeout(pair, way):
-    pair[0].do(exchange, way)
-    pair[0].do(torch.distributed.rpc._set_rpc_timeout, 0)
-    pair[1].do(interrupt_next, way.kind, "send", stall)
-    with pytest.raises(RuntimeError, match="RPC ran for more than"):
-        pair[0].do(exchange, way, timeout=1)
-    post("resume")
-    pair[0].do(exchange, way)
-
-
-@in_python
-def test_ctrl_c_inside_a_channel_reaches_the_caller(pair, way):
-    @pair[0].do
+    @workers[0].do
     def _():
-        for method in ("send", "receive"):
-            interrupt_next(way.kind, method, lambda: signal.raise_signal(signal.SIGINT))
-            with pytest.raises(KeyboardInterrupt):
-                exchange(way)
-            exchange(way)
+        exchange(way)
+        busy = rpc.rpc_async("w1", stall)
+        wait_for("stalled")
+        late = rpc.rpc_async("w1", echo, (noise(LARGE, 1).to(way.here),), timeout=0.2)
+        assert rpc.rpc_async("w1", echo, (noise(LARGE, 2).to(way.here),)).cancel()
+        queued = rpc.rpc_async("w1", echo, (noise(LARGE, 3).to(way.here),))
+        with pytest.raises(RuntimeError, match="RPC ran for more than"):
+            late.wait()
+        post("resume")
+        busy.wait()
+        exchange(way)
+        check(queued.wait(), noise(LARGE, 3), way.here)
+
+    shut_down(*workers)
 
 
-@pytest.mark.parametrize("way", [GPU_TO_GPU], indirect=True)
-def test_a_send_follows_the_current_stream_through_pinned_buffers(pair, way):
-    @pair[0].do
-    def _():
-        assert _new_buffer().is_pinned()
-        with torch.cuda.stream(torch.cuda.Stream(way.here)):
-            tensor = torch.zeros(LARGE, device=way.here)
-            torch.cuda._sleep(10**9)
-            future = rpc.rpc_async("w1", echo, (tensor.add_(1),))
-        with torch.cuda.stream(torch.cuda.Stream(way.here)):
-            check(future.wait(), torch.ones(LARGE), way.here)
+def test_a_call_to_a_dead_worker_fails_whether_or_not_the_pair_was_in_use(cluster, way):
+    for used in (True, False):
+        cluster.new_address()
+        caller, callee = start_pair(cluster, way)
+        if used:
+            caller.do(exchange, way)
+        callee.kill()
+        with pytest.raises(rpc.WorkerLostError, match="w1"):
+            caller.do(exchange, way)
+        shut_down(caller)
