@@ -136,7 +136,7 @@ def test_a_limit_of_zero_turns_it_off_quietly(cluster, monkeypatch):
 
 def test_a_limit_that_makes_no_sense_is_named(cluster, monkeypatch):
     monkeypatch.setenv("FARCALL_CUDA_IPC_LIMIT", "plenty")
-    with pytest.raises(RuntimeError, match='FARCALL_CUDA_IPC_LIMIT must be.*"plenty"'):
+    with pytest.raises(RuntimeError, match=r'FARCALL_CUDA_IPC_LIMIT must be.*"plenty"'):
         cluster.worker().do(init, 0, 1)
 
 
