@@ -31,7 +31,7 @@ def counters() -> dict[str, int]:
 
 
 def hold(stream: torch.cuda.Stream, held: bool = True) -> None:
-    """Whoever polls `stream` sees it make no progress, until this is called with False."""
+    """Whoever polls `stream` sees it make no progress, and freeing memory waits, until this is called with False."""
     with torch.cuda.device(stream.device):
         _runtime.cudasim_hold(ctypes.c_void_p(stream.cuda_stream), held)
 

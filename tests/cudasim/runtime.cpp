@@ -11,6 +11,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -25,7 +27,7 @@
 struct CUstream_st {
   int device;
   size_t queued = 0, done = 0;
-  bool held = false;  // whoever polls sees no progress, but a blocking wait still gets through
+  bool held = false;  // whoever polls sees no progress, and freeing memory waits; a synchronization gets through
   std::deque<std::function<void()>> work;
   void add(std::function<void()> step) { work.push_back(std::move(step)), queued++; }
   void run_to(size_t mark) {
@@ -53,6 +55,7 @@ enum Handles { WORK, FAIL_TO_OPEN, OPEN_OTHER_MEMORY };
 
 struct State {
   std::recursive_mutex lock;
+  std::condition_variable_any let_go;
   std::map<char*, Allocation> memory;
   std::map<char*, size_t> pinned;
   std::vector<CUstream_st*> streams;  // each device's default stream comes first
@@ -106,7 +109,7 @@ REFUSES(cudaLaunchKernel) REFUSES(cudaLaunchKernelExC) REFUSES(__cudaLaunchKerne
 // For cudasim.py and for tests.
 void* cudasim_bytes(void* pointer) { LOCKED; return bytes(pointer); }
 size_t cudasim_counter(int which) { LOCKED; return state().counters[which]; }
-void cudasim_hold(cudaStream_t s, int held) { LOCKED; resolve(s)->held = held; }
+void cudasim_hold(cudaStream_t s, int held) { LOCKED; resolve(s)->held = held, state().let_go.notify_all(); }
 void cudasim_limit(size_t capacity) { LOCKED; state().capacity = capacity; }
 void cudasim_break_handles(int how) { LOCKED; state().handles = how; }
 void cudasim_drain(cudaStream_t s) { LOCKED; resolve(s)->drain(); }
@@ -158,7 +161,10 @@ cudaError_t cudaMalloc(void** pointer, size_t size) {
   return fd < 0 || ftruncate(fd, size) ? fail(cudaErrorMemoryAllocation) : map(pointer, fd, size, current, true);
 }
 cudaError_t cudaFree(void* pointer) {
-  LOCKED;
+  std::unique_lock guard(state().lock);
+  // Memory is freed by threads that a test does not control. They must not end its hold.
+  auto is_held_up = [](CUstream_st* s) { return s->held && !s->work.empty(); };
+  state().let_go.wait(guard, [&] { return std::none_of(state().streams.begin(), state().streams.end(), is_held_up); });
   auto at = state().memory.find((char*)pointer);
   if (at == state().memory.end()) return pointer ? fail(cudaErrorInvalidValue) : cudaSuccess;
   for (auto* s : state().streams) s->drain();
@@ -284,5 +290,10 @@ cudaError_t cudaIpcOpenMemHandle(void** pointer, cudaIpcMemHandle_t in, unsigned
   state().counters[HANDLES_OPENED]++;
   return map(pointer, fd, handle.size, handle.device, false);
 }
-cudaError_t cudaIpcCloseMemHandle(void* pointer) { LOCKED; state().counters[HANDLES_CLOSED]++; return cudaFree(pointer); }
+cudaError_t cudaIpcCloseMemHandle(void* pointer) {
+  auto status = cudaFree(pointer);
+  LOCKED;
+  state().counters[HANDLES_CLOSED]++;
+  return status;
+}
 }
