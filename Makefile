@@ -36,10 +36,11 @@ test-python: build
 test-cudasim: build
 	tests/cudasim/run pytest --numprocesses 2 -m gpu tests/gpu tests/channels
 
+# Four of torch's CUDA tests multiply large matrices, which takes the simulator minutes.
 test-slow: build
 	$(BIN)/python -m pip install --quiet --requirement requirements-libraries.txt
 	$(BIN)/pytest -m slow
-	tests/cudasim/run python tests/conformance/run.py --tier cuda -j 1
+	tests/cudasim/run python tests/conformance/run.py --tier cuda -j 1 --limit 600
 
 # Needs Python 3.13 too. It makes three release builds, and installs a second torch under target/.
 test-release: .venv/installed
