@@ -1,12 +1,14 @@
 """Picklers in the default's place."""
 
+import gc
+
 import pytest
 import torch
 from torch.distributed import rpc
 
 from farcall.rpc import SharedMemoryPickler, use_pickler
 from farcall.serialization import Pickler
-from harness import echo, ping
+from harness import MIB, echo, ping
 
 
 class Renaming(Pickler):
@@ -56,3 +58,22 @@ def test_sharing_with_another_host_raises_and_both_keep_serving(cluster):
         with use_pickler(SharedMemoryPickler()), pytest.raises(RuntimeError, match="another host"):
             rpc.rpc_sync("w1", increment, (torch.zeros(1).share_memory_(),))
         ping("w1")
+
+
+class CollectsGarbageWhenFreed(bytes):
+    """So large that its memory goes back to the system, and whoever reads it afterwards crashes."""
+
+    def __reduce__(self):
+        return int, ()
+
+    def __del__(self):
+        gc.collect()
+
+
+class MakesTemporaries:
+    def __reduce__(self):
+        return list, ([CollectsGarbageWhenFreed(64 * MIB) for _ in range(3)],)
+
+
+def test_garbage_can_be_collected_while_a_pickler_lets_go_of_a_message(caller):
+    assert caller.do(lambda: rpc.rpc_sync("w1", echo, (MakesTemporaries(),))) == [0, 0, 0]

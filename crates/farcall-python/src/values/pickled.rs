@@ -57,13 +57,8 @@ pub fn encode(value: &Bound<'_, PyAny>, tables: &mut Tables) -> PyResult<(Body, 
 
 fn pickle(value: &Bound<'_, PyAny>, by_value: bool, tables: &mut Tables) -> PyResult<(Body, Vec<PyBuffer<u8>>)> {
     let py = value.py();
-    let prime = |pickler: &Pickler| pickler.0.setattr(py, intern!(py, "memo"), &hooks(py).first_memo);
     let spare = if by_value { None } else { SPARE_PICKLERS.lock().pop() };
-    let fresh = || {
-        let pickler = hooks(py).new_pickler.call1(py, (by_value,))?.extract(py)?;
-        prime(&pickler).map(|()| pickler)
-    };
-    let pickler = spare.map_or_else(fresh, Ok)?;
+    let pickler = spare.map_or_else(|| new_pickler(py, by_value), Ok)?;
     SENDING.with_borrow_mut(|stack| stack.push(std::mem::take(tables)));
     let dumped = pickler.0.call_method1(py, intern!(py, "dump"), (value,));
     *tables = SENDING.with_borrow_mut(Vec::pop).expect("it was pushed above");
@@ -84,10 +79,26 @@ fn pickle(value: &Bound<'_, PyAny>, by_value: bool, tables: &mut Tables) -> PyRe
     }
     if !by_value && held.is_empty() && body.bytes().len() <= REUSABLE {
         chunks.del_slice(0, chunks.len())?;
-        prime(&pickler)?;
+        reset_memo(py, &pickler)?;
         SPARE_PICKLERS.lock().push(pickler);
     }
     Ok((body, held))
+}
+
+fn new_pickler(py: Python<'_>, by_value: bool) -> PyResult<Pickler> {
+    let pickler: Pickler = hooks(py).new_pickler.call1(py, (by_value,))?.extract(py)?;
+    if !by_value {
+        // Python frees the objects of a replaced memo one by one while the table still lists them. Freeing a tensor
+        // lets other threads run, and a garbage collection that walked the table then would read freed memory.
+        // SAFETY: a pickler supports collection. Nothing refers back to this one, so untracking it leaks no cycle.
+        unsafe { pyo3::ffi::PyObject_GC_UnTrack(pickler.0.as_ptr().cast()) };
+    }
+    reset_memo(py, &pickler)?;
+    Ok(pickler)
+}
+
+fn reset_memo(py: Python<'_>, pickler: &Pickler) -> PyResult<()> {
+    pickler.0.setattr(py, intern!(py, "memo"), &hooks(py).first_memo)
 }
 
 fn with_tables<T>(work: impl FnOnce(&mut Tables) -> T) -> PyResult<T> {
