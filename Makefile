@@ -8,7 +8,7 @@ MANIFESTS := Cargo.toml benchmarks/rust/Cargo.toml fuzz/Cargo.toml
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: build demo bench test test-rust test-loom test-python test-cudasim test-slow test-release test-gpu soak conformance freeze-release lint format
+.PHONY: build demo bench test test-rust test-loom test-python test-cudasim test-slow test-release test-gpu soak conformance freeze-release lint lint-rust lint-python format
 .NOTPARALLEL:
 
 build: .venv/installed
@@ -21,7 +21,12 @@ demo: build
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
 
-test: lint test-rust test-loom test-python test-cudasim conformance
+# Installing torch takes minutes of one core, so Rust is checked meanwhile.
+test: $(BIN)/python
+	$(MAKE) .venv/installed & installing=$$!; \
+		$(MAKE) lint-rust test-rust test-loom; checked=$$?; \
+		wait $$installing && exit $$checked
+	$(MAKE) lint-python test-python test-cudasim conformance
 
 test-rust:
 	cargo test --locked --workspace --exclude farcall-python
@@ -64,11 +69,15 @@ conformance: build
 freeze-release: build
 	$(BIN)/python tests/released/freeze.py .
 
-lint: .venv/installed
+lint: lint-rust lint-python
+
+lint-rust: $(BIN)/python
 	set -e; for manifest in $(MANIFESTS); do \
 		cargo fmt --manifest-path $$manifest --all --check; \
 		cargo clippy --manifest-path $$manifest --target-dir target --locked --workspace --all-targets -- -D warnings; \
 	done
+
+lint-python: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -78,7 +87,9 @@ format: .venv/installed
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-.venv/installed: requirements-dev.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: requirements-dev.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
 	touch $@
