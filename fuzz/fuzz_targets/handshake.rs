@@ -25,6 +25,7 @@ fn roster(size: Option<u32>) -> Roster {
         channels: Vec::new(),
         devices: Vec::new(),
         device_maps: Default::default(),
+        definitions: Default::default(),
     };
     Roster::new(Arc::new(card), None)
 }

@@ -2,20 +2,24 @@
 
 import asyncio
 import contextvars
-import pickle
 import warnings
-from types import CoroutineType, FunctionType, SimpleNamespace
+from types import CoroutineType, FunctionType, MethodType, SimpleNamespace
 
 import torch
 
-from farcall import _native, _streams
+from farcall import _native
+from farcall._base import errors, streams, thread_state
+from farcall._calling import references
+from farcall._serving import handlers
+from farcall._serving.exposed import EXPOSED
+from farcall._torch import cuda, profiler
+from farcall._torch.tensors import from_dlpack
 from farcall.autograd._graph import ContextState, Recorder, attach
 from farcall.autograd._pass import Share
-from farcall.autograd._reentry import watch_engine
-from farcall.autograd._replicas import watch_data_parallel
-from farcall.rpc import _handlers, _rref, _thread_state, functions
-from farcall.rpc._errors import CallCancelledError, NoMemoryError, WorkerLostError, no_memory_error
-from farcall.serialization import _blocks, _exceptions, _pickling, _tensors
+from farcall.autograd._patches import prepare
+from farcall.serialization import _blocks, _exceptions, _importing, _main, _pickling, _tensors
+from farcall.serialization._by_value import BY_VALUE_MODULES
+from farcall.serialization._exception_fields import reduce_exception
 
 __all__ = ["connect"]
 
@@ -28,57 +32,65 @@ def connect() -> None:
     """Called before an agent starts."""
     if _native.IS_DEBUG_BUILD:
         warnings.warn("farcall was built without optimization, and is many times slower", RuntimeWarning, stacklevel=2)
-    watch_data_parallel()
-    watch_engine()
     _native.connect(
         SimpleNamespace(
             tensor_type=torch.Tensor,
             plain_dtypes=_tensors.PLAIN_DTYPES,
             strided=torch.strided,
-            to_dlpack=torch._C._to_dlpack,
-            from_dlpack=torch._C._from_dlpack,
+            to_dlpack=torch.to_dlpack,
+            from_dlpack=from_dlpack,
             reduce_tensor=_tensors.reduce_tensor,
             locate_tensor=_blocks.locate_tensor,
             device_block=_blocks.device_block,
             view_block=_blocks.view_block,
             is_inference_mode=torch.is_inference_mode_enabled,
             inference_mode=torch.inference_mode,
-            cuda_globals=vars(torch.cuda),
+            has_cuda_started=cuda.HAS_STARTED,
             device_guard=torch.cuda.device,
-            allocate_block=_streams.allocate_block,
+            allocate_block=streams.allocate_block,
             copy_block=_blocks.copy_block,
-            arrived=_streams.Arrived,
-            made=_streams.Made,
-            has_strayed=_streams.has_strayed,
-            carry_streams=_streams.carry,
+            arrived=streams.Arrived,
+            made=streams.Made,
+            has_strayed=streams.has_strayed,
+            carry_streams=streams.carry,
             running_loop=asyncio._get_running_loop,
             new_pickler=_pickling.new_pickler,
-            loads=pickle.loads,
+            unpickler=_importing.MessageUnpickler,
+            import_module=_importing.import_in_turn,
+            reduce_exception=reduce_exception,
             reducers=_pickling.REDUCERS,
             table=_table_stand_in,
             first_memo={id(_table_stand_in): (0, _table_stand_in)},
             function_type=FunctionType,
-            reference_type=_rref.PyRRef,
-            wrap_reference=_rref.wrap,
-            exposed=functions._EXPOSED,
+            cached_function_type=_main.CachedFunction,
+            by_value_modules=BY_VALUE_MODULES,
+            first_definitions=_main.FIRST_DEFINITIONS,
+            reference_type=references.PyRRef,
+            wrap_reference=references.wrap,
+            exposed=EXPOSED,
             coroutine_type=CoroutineType,
+            method_type=MethodType,
+            is_async=handlers.is_async,
+            set_up_thread_pools=torch.init_num_threads,
             new_variables=contextvars.Context,
-            answer_later=_handlers.answer_later,
-            cancel_handler=_handlers.cancel_handler,
+            answer_later=handlers.answer_later,
+            cancel_handler=handlers.cancel_handler,
             is_grad_enabled=torch.is_grad_enabled,
-            set_grad_enabled=torch._C._set_grad_enabled,
-            thread_state_probes=_thread_state.PROBES,
-            clean_thread=_thread_state.clean,
-            profiler_globals=vars(torch.autograd.profiler),
-            profiler_range=torch._C._profiler._RecordFunctionFast,
+            set_grad_enabled=torch.set_grad_enabled,
+            thread_state_probes=thread_state.PROBES,
+            clean_thread=thread_state.clean,
+            is_profiling=profiler.IS_RUNNING,
+            profiler_range=profiler.Range,
             describe_error=_exceptions.describe,
             remote_error=_exceptions.rebuild,
             unpickling_error=_exceptions.explain_unpickling,
-            lost_error=WorkerLostError,
-            cancelled_error=CallCancelledError,
-            memory_error_type=NoMemoryError,
-            memory_error=no_memory_error,
+            lost_error=errors.WorkerLostError,
+            timeout_error=errors.CallTimeoutError,
+            cancelled_error=errors.CallCancelledError,
+            memory_error_type=errors.NoMemoryError,
+            memory_error=errors.no_memory_error,
             is_shortage=_exceptions.is_shortage,
+            prepare_autograd=prepare,
             context_state=ContextState,
             recorder=Recorder,
             attach=attach,

@@ -1,5 +1,45 @@
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, final
+from typing import Any, Self, final
+
+__all__ = [
+    "IS_DEBUG_BUILD",
+    "Agent",
+    "Context",
+    "Inlet",
+    "Pass",
+    "Promise",
+    "Reference",
+    "Responder",
+    "RpcError",
+    "TcpStore",
+    "carry",
+    "check_device_maps",
+    "check_name",
+    "check_rank",
+    "connect",
+    "current_context",
+    "declare_devices",
+    "find_global",
+    "flush_log",
+    "goes_by_name",
+    "host_id",
+    "is_loopback_only",
+    "join",
+    "launcher_hosts_store",
+    "leak",
+    "link_to",
+    "own_stream",
+    "parse_host",
+    "rank_and_world_size_from_env",
+    "rank_from_env",
+    "reduce",
+    "set_current_context",
+    "set_pickler",
+    "store_address_from_env",
+    "survey",
+    "wait_all",
+    "wait_until",
+]
 
 IS_DEBUG_BUILD: bool
 
@@ -7,6 +47,8 @@ _Stamp = tuple[int, int, int]
 _Function = Callable[..., Any] | str
 _Args = Iterable[Any] | None
 _Kwargs = Mapping[str, Any] | None
+
+class RpcError(RuntimeError): ...
 
 @final
 class Agent:
@@ -100,7 +142,7 @@ class Responder:
 
 @final
 class TcpStore:
-    def __init__(self, host: str, port: int) -> None: ...
+    def __new__(cls, host: str, port: int) -> Self: ...
     def get(self, key: str) -> bytes | None: ...
     def set(self, key: str, value: bytes) -> None: ...
     def compare_set(self, key: str, expected: bytes | None, value: bytes) -> bool: ...
@@ -114,7 +156,9 @@ def current_context() -> Context | None: ...
 def declare_devices(
     name: str, listed: list[str], maps: dict[str, list[tuple[str, str]]], find_present: Callable[[], list[str]]
 ) -> list[str]: ...
+def find_global(module: str, path: str) -> Any: ...
 def flush_log() -> None: ...
+def goes_by_name(definition: object) -> bool: ...
 def host_id() -> str: ...
 def is_loopback_only(store_host: str, listen: str | None, advertise: str | None) -> bool: ...
 def join(options: object, store: object) -> Agent: ...
@@ -127,7 +171,7 @@ def rank_and_world_size_from_env() -> tuple[int, int | None]: ...
 def rank_from_env() -> int: ...
 def reduce(value: object) -> Any: ...
 def set_current_context(context: Context | None) -> None: ...
-def set_pickler(wrap: Callable[[Any], object] | None) -> None: ...
+def set_pickler(wrap_call: Callable[[Any], object] | None, wrap_result: Callable[[Any], object] | None) -> None: ...
 def store_address_from_env() -> tuple[str, int]: ...
 def survey(store: object, store_host: str | None, timeout: float) -> str: ...
 def wait_all(promises: list[Promise], timeout: float | None) -> int | None: ...

@@ -6,10 +6,12 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from farcall import _current, rpc
-from farcall.rpc._options import UNSET_TIMEOUT
+from farcall import rpc
+from farcall._base import this_worker
+from farcall._base.defaults import UNSET_TIMEOUT
+from farcall._base.errors import RpcError
+from farcall._torch.tensors import map_only
 from farcall.serialization._pickling import REDUCERS
 
 __all__ = ["RemoteModule"]
@@ -39,9 +41,9 @@ def _create(make: Callable[..., nn.Module], args: Any, kwargs: Any, device: str)
 def _forward(module: nn.Module, device: str, mapped: bool, /, *args: Any, **kwargs: Any) -> Any:
     if device == "cpu":
         return module(*args, **kwargs)
-    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+    args, kwargs = map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
     output = module(*args, **kwargs)
-    return output if mapped else tree_map_only(torch.Tensor, torch.Tensor.cpu, output)
+    return output if mapped else map_only(torch.Tensor, torch.Tensor.cpu, output)
 
 
 def _parameters(module: nn.Module, recurse: bool) -> list[rpc.RRef[nn.Parameter]]:
@@ -98,7 +100,7 @@ class RemoteModule(nn.Module):
     def _stand_for(self, on: str | int, device: str, module_rref: rpc.PyRRef[nn.Module]) -> None:
         super().__init__()
         self.on, self.device, self.module_rref = on, device, module_rref
-        self.is_device_map_set = bool(_current.agent()._get_device_map(module_rref.owner()))
+        self.is_device_map_set = bool(this_worker.agent()._get_device_map(module_rref.owner()))
         self.is_scriptable = False
         # Programs written for torch find these two on the instance. They do not refer to it, so it makes no cycle.
         self.forward_async = partial(_start, module_rref, _forward, device, self.is_device_map_set)
@@ -144,9 +146,7 @@ class RemoteModule(nn.Module):
         return f"RemoteModule({self.module_rref.owner_name()}/{self.device})"
 
     def __getstate__(self) -> NoReturn:
-        raise RuntimeError(
-            "Cannot pickle RemoteModule in python pickler. RemoteModule can only be pickled when using RPC"
-        )
+        raise RpcError("Cannot pickle RemoteModule in python pickler. RemoteModule can only be pickled when using RPC")
 
 
 def _parse(remote_device: str) -> tuple[str | int, str]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from farcall import autograd, rpc
-from farcall._streams import hand_to_default_streams, take_from_default_streams
+from farcall._base.streams import hand_to_default_streams, take_from_default_streams
 from farcall.autograd._context import entered
 from farcall.autograd._leaves import claimed, lent
 

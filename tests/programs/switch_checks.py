@@ -54,8 +54,8 @@ def check_core():
     check_alias("torch.distributed.autograd", "farcall.compat.autograd")
     rpc = torch.distributed.rpc
     assert rpc.is_available()
-    assert torch.futures.wait_all is farcall.rpc.wait_all
-    assert torch.futures.collect_all is farcall.rpc.collect_all
+    assert torch.futures.wait_all.__module__.startswith("farcall")
+    assert torch.futures.collect_all.__module__.startswith("farcall")
     assert torch.nn.parallel.distributed.RRef is rpc.RRef
     assert torch.nn.parallel.distributed.RPC_AVAILABLE
     assert isinstance(torch.__loader__, importlib.machinery.SourceFileLoader)

@@ -15,7 +15,7 @@ import pytest
 CHECKOUT = Path(__file__).parents[2]
 CASES = ["failures", "functions", "gradients", "lifecycle", "references", "scheduling", "tensors", "two_hosts"]
 # These lean on private parts of torch.
-CASES += ["carrying", "data_parallel", "futures", "plain_values", "training"]
+CASES += ["carrying", "data_parallel", "futures", "plain_values", "training", "by_value", "torch_names"]
 
 
 def run(*command, cwd=None, status=0):
@@ -113,4 +113,6 @@ def test_one_wheel_passes_the_cases(source, wheel, tmp_path, pair):
         python, "-c", "import sys, torch; print('Python %d.%d,' % sys.version_info[:2], 'torch', torch.__version__)"
     )
     assert f"{pair}." in found
-    print(run(python, "-m", "pytest", "-q", *(f"tests/test_{name}.py" for name in CASES), cwd=source))
+    print(
+        run(python, "-m", "pytest", "-q", *(next(source.glob(f"tests/*/test_{name}.py")) for name in CASES), cwd=source)
+    )

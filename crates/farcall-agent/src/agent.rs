@@ -42,7 +42,7 @@ use std::time::Duration;
 
 use farcall_link::Poller;
 use farcall_link::host::{self, Beacon};
-use farcall_proto::card::{Card, check_name};
+use farcall_proto::card::{Card, Definitions, check_name};
 use farcall_proto::{WorkerId, limits};
 use parking_lot::Mutex;
 
@@ -90,6 +90,7 @@ pub(crate) fn make_card(config: &Config, incarnation: u64, listeners: &Listeners
         channels: config.channels.offers(),
         devices: config.devices.clone(),
         device_maps: config.device_maps.clone(),
+        definitions: Definitions::of(&config.definitions),
     }
 }
 
@@ -217,6 +218,9 @@ impl Agent {
         }
         let finished = self.leaving.has_group_finished();
         let directory = self.rendezvous.leave(finished);
+        if finished && let Some(directory) = &directory {
+            directory.store.close();
+        }
         self.leaving.say_goodbye(finished);
 
         self.local.stop();

@@ -182,6 +182,8 @@ pub struct Config {
     pub devices: Vec<Device>,
     /// For each callee's name, where the tensors of requests go. Replies take the inverse.
     pub device_maps: BTreeMap<String, Vec<(Device, Device)>>,
+    /// The names that the program has defined, which peers may then send in place of code.
+    pub definitions: Vec<String>,
     /// What the environment can set.
     pub settings: Settings,
 }
@@ -199,6 +201,7 @@ impl Config {
             channels: channel::registry(),
             devices: Vec::new(),
             device_maps: BTreeMap::new(),
+            definitions: Vec::new(),
             settings,
         }
     }

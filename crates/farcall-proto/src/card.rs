@@ -32,6 +32,33 @@ pub struct Card {
     pub devices: Vec<Device>,
     /// For each callee's name, where the tensors of this worker's requests go.
     pub device_maps: BTreeMap<String, Vec<(Device, Device)>>,
+    /// Some of the names that its program had defined when it joined.
+    pub definitions: Definitions,
+}
+
+/// A set of names, as their hashes. About one absent name in ten million seems to be in it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Definitions(Vec<u32>);
+
+impl Definitions {
+    /// The most names that a card lists.
+    pub const MOST: usize = 512;
+
+    /// Lists the first [`MOST`](Self::MOST) of `names`.
+    pub fn of(names: &[String]) -> Self {
+        let mut hashes: Vec<_> = names.iter().take(Self::MOST).map(|name| fnv1a(name)).collect();
+        hashes.sort_unstable();
+        Self(hashes)
+    }
+
+    /// Whether `name` is listed.
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.binary_search(&fnv1a(name)).is_ok()
+    }
+}
+
+fn fnv1a(name: &str) -> u32 {
+    name.bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 
 /// A transport or channel that a worker has.

@@ -13,6 +13,8 @@ use crate::{WorkerId, gather, pairing, shutdown};
 
 /// The name of the service that posts a value to a gather or a barrier.
 pub const GATHER: &str = "farcall.gather";
+/// The name of the service that fails unless the worker's program defines the name in the request's body.
+pub const DEFINES: &str = "farcall.defines";
 
 /// What both languages must agree on in a MessagePack body.
 pub mod packed {

@@ -23,7 +23,7 @@ use crate::promise::{Promise, outcome};
 use crate::reference::Reference;
 use crate::runtime::{clean_up, report};
 use crate::values::function::home_of;
-use crate::values::{Encoded, Encoder, overriding};
+use crate::values::{Encoded, Encoder, Recipient, overriding};
 
 /// How long asking for the members may wait to learn whether each is alive.
 const ROLL_CALL: Duration = Duration::from_secs(1);
@@ -84,8 +84,8 @@ impl Plan<'_> {
         };
         let kwargs = if kwargs.is_truthy()? { Some(py.get_type::<PyDict>().call1((kwargs,))?) } else { None };
         let scope = autograd::scope(py, self.agent)?;
-        let encoder =
-            |format| Encoder { agent: self.agent, format, direction: Direction::Request, scope, subject: self.subject };
+        let to = Recipient { agent: self.agent, id: self.to, timeout: self.timeout };
+        let encoder = |format| Encoder { to, format, direction: Direction::Request, scope, subject: self.subject };
         let name = match function.cast::<PyString>() {
             Ok(name) if self.subject.is_some() => name.to_str()?.into(),
             Ok(name) if kwargs.is_none() => return Ok((name.to_str()?.into(), encoder(Format::Packed).encode(&args)?)),
@@ -95,12 +95,12 @@ impl Plan<'_> {
                 return Err(PyTypeError::new_err("function should be callable, or be the name of an exposed function"));
             }
         };
-        let call = match overriding(py) {
-            Some(wrap) => wrap
-                .call1(((function, args, kwargs),))
+        let call = match overriding(py, Direction::Request) {
+            Some(wrap) => to
+                .addressing(|| wrap.call1(((function, args, kwargs),)))
                 .map_err(|error| explain_shortage(py, error, &self.agent.card().name, "encode a message"))?,
             None => {
-                let home = if self.subject.is_none() { home_of(function, &name) } else { None };
+                let home = if self.subject.is_none() { home_of(function, &name, to)? } else { None };
                 (home.as_ref().unwrap_or(function), args, kwargs).into_bound_py_any(py)?
             }
         };
@@ -223,7 +223,7 @@ impl PyAgent {
     ) -> PyResult<Arc<Call>> {
         let py = value.py();
         let encoder = Encoder {
-            agent: &self.0,
+            to: Recipient { agent: &self.0, id: to, timeout },
             format: Format::Pickle,
             direction: Direction::Request,
             scope: autograd::scope(py, &self.0)?,

@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use crate::errors::{OrRaise, exception, is_memory_error, quote, text_of};
 use crate::hooks::hooks;
 use crate::interpreter::{attach, interrupt_with, take_interruption};
-use crate::values::{Encoder, Scope, decode};
+use crate::values::{Encoder, Recipient, Scope, decode};
 
 thread_local! {
     static CURRENT: RefCell<Option<PyContext>> = const { RefCell::new(None) };
@@ -56,8 +56,11 @@ pub fn set_current_context(context: Option<&PyContext>) {
     drop(CURRENT.replace(context.cloned()));
 }
 
-pub fn enter(context: PyContext) {
+/// Has the calling thread's calls carry the context that a request came with.
+pub fn enter(py: Python<'_>, context: PyContext) -> PyResult<()> {
+    hooks(py).prepare_autograd.call0(py)?;
     drop(CURRENT.replace(Some(context)));
+    Ok(())
 }
 
 /// What a request from this thread says about autograd.
@@ -131,8 +134,9 @@ impl PyPass {
     fn send(&self, message: Stamp, was_reply: bool, gradients: &Bound<'_, PyAny>) -> PyResult<()> {
         let (py, agent, message) = (gradients.py(), self.0.agent(), from_stamp(message));
         let direction = if was_reply { Direction::Request } else { Direction::Reply };
+        let to = Recipient { agent, id: message.sender, timeout: agent.timeout() };
         let encoded =
-            Encoder { agent, format: Format::Pickle, direction, scope: None, subject: None }.encode(gradients)?;
+            Encoder { to, format: Format::Pickle, direction, scope: None, subject: None }.encode(gradients)?;
         let outgoing = encoded.outgoing(py)?;
         py.detach(|| self.0.send(message, direction, outgoing)).map_err(|error| self.failed(py, error))
     }

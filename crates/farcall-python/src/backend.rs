@@ -6,17 +6,18 @@ use std::time::Duration;
 
 use farcall_agent::{Agent, Carrier, Config, Inlet, Overrides, Settings, Store, status};
 use farcall_link::RegistryError;
-use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::agent::{PyAgent, Seconds};
 use crate::channel::{cuda_ipc, from_adapter};
 use crate::devices::{DeviceMaps, parse_device_maps, parse_devices};
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, RpcError};
 use crate::interpreter::{attach, interrupt_with};
-use crate::runtime::PyRuntime;
+use crate::runtime::{PyRuntime, report};
 use crate::settings::bad_value;
+use crate::values::naming;
 
 /// The fields of `farcall.rpc._agent.Config`.
 #[derive(FromPyObject)]
@@ -35,6 +36,7 @@ pub struct Options {
     extra_channels: Vec<Py<PyAny>>,
     devices: Vec<String>,
     device_maps: DeviceMaps,
+    definitions: Vec<String>,
 }
 
 impl Options {
@@ -64,6 +66,8 @@ impl Options {
         }
         config.devices = parse_devices(&self.devices)?;
         config.device_maps = parse_device_maps(self.device_maps)?;
+        config.definitions = self.definitions;
+        naming::forget_answers();
         Ok(config)
     }
 }
@@ -94,6 +98,10 @@ impl Store for Foreign {
 
     fn compare_set(&self, key: &str, expected: Option<&[u8]>, value: &[u8]) -> io::Result<bool> {
         self.call(|store| store.call_method1("compare_set", (key, expected, value))?.extract())
+    }
+
+    fn close(&self) {
+        attach(|py| report(py, self.0.call_method0(py, "close")));
     }
 }
 
@@ -140,7 +148,7 @@ impl PyInlet {
 /// Asks each worker that `store` lists what it is doing, and gives the answers as JSON.
 #[pyfunction]
 pub fn survey(py: Python<'_>, store: Py<PyAny>, store_host: Option<String>, timeout: Seconds) -> PyResult<String> {
-    let mut settings = Settings::from_env().map_err(|error| PyRuntimeError::new_err(error.to_string()))?;
+    let mut settings = Settings::from_env().map_err(|error| RpcError::new_err(error.to_string()))?;
     settings.network.store_host = store_host;
     let limit = timeout.or_none().unwrap_or(Duration::from_secs(1 << 30));
     let answers = py.detach(|| status::survey(Arc::new(Foreign(store)), &settings, limit)).or_raise(py)?;
@@ -154,7 +162,7 @@ pub fn survey(py: Python<'_>, store: Py<PyAny>, store_host: Option<String>, time
 /// Raises unless `name` can be a worker's name.
 #[pyfunction]
 pub fn check_name(name: &str) -> PyResult<()> {
-    farcall_proto::card::check_name(name).map_err(PyRuntimeError::new_err)
+    farcall_proto::card::check_name(name).map_err(RpcError::new_err)
 }
 
 /// Equal for workers that farcall takes to be on one host.

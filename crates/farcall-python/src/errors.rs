@@ -13,16 +13,24 @@ use crate::interpreter::take_interruption;
 /// Characters of an exception's text that are quoted in another error.
 const LONGEST_QUOTE: usize = 64 << 10;
 
+pyo3::create_exception!(farcall.rpc, RpcError, PyRuntimeError, "The base of the errors that farcall itself raises.");
+
 pub fn exception(py: Python<'_>, error: Error) -> PyErr {
     let made = match &error {
         Error::Lost(departure) => hooks(py).lost_error.call1(py, (&departure.name, &departure.cause)),
         Error::Cancelled => hooks(py).cancelled_error.call1(py, (error.to_string(),)),
+        Error::CallTimeout { .. } | Error::Timeout(_) => return timed_out(py, error.to_string()),
         Error::Memory(text) => hooks(py).memory_error.call1(py, (text,)),
         // This one is also made while an interrupted shutdown fails the futures in flight.
-        Error::Stopped => return PyRuntimeError::new_err(error.to_string()),
-        _ => return take_interruption().unwrap_or_else(|| PyRuntimeError::new_err(error.to_string())),
+        Error::Stopped => return RpcError::new_err(error.to_string()),
+        _ => return take_interruption().unwrap_or_else(|| RpcError::new_err(error.to_string())),
     };
     raised(py, made)
+}
+
+/// A `CallTimeoutError`.
+pub fn timed_out(py: Python<'_>, text: String) -> PyErr {
+    take_interruption().unwrap_or_else(|| raised(py, hooks(py).timeout_error.call1(py, (text,))))
 }
 
 /// The exception that a hook made, or the one that it raised in trying.
@@ -126,6 +134,9 @@ pub fn rebuild(py: Python<'_>, fault: &Fault, pickle: &[u8], worker: &str) -> Py
         let description = PyString::from_bytes(py, fault.message.as_bytes())?;
         match fault.kind {
             FaultKind::Memory => hooks(py).memory_error.call1(py, (description,)),
+            FaultKind::Agent | FaultKind::Lost(_) if pickle.is_empty() => {
+                py.get_type::<RpcError>().call1((description,)).map(Bound::unbind)
+            }
             _ => hooks(py).remote_error.call1(py, (description, fallible::bytes(py, pickle)?)),
         }
     };

@@ -3,7 +3,19 @@
 use pyo3::panic::PanicException;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyFrozenSet, PyTuple, PyType};
+use pyo3::types::{PyDict, PyFrozenSet, PySet, PyString, PyTuple, PyType};
+
+/// One of torch's global flags: the dict that holds it, and its name.
+#[derive(FromPyObject)]
+pub struct Flag(Py<PyDict>, Py<PyString>);
+
+impl Flag {
+    #[inline]
+    pub fn is_set(&self, py: Python<'_>) -> bool {
+        let flag = self.0.bind(py).get_item(&self.1);
+        flag.ok().flatten().is_some_and(|flag| flag.is_truthy().unwrap_or(false))
+    }
+}
 
 #[derive(FromPyObject)]
 pub struct Hooks {
@@ -19,7 +31,7 @@ pub struct Hooks {
     pub is_inference_mode: Py<PyAny>,
     pub inference_mode: Py<PyAny>,
 
-    pub cuda_globals: Py<PyDict>,
+    pub has_cuda_started: Flag,
     pub device_guard: Py<PyAny>,
     pub allocate_block: Py<PyAny>,
     pub copy_block: Py<PyAny>,
@@ -30,16 +42,24 @@ pub struct Hooks {
     pub running_loop: Py<PyAny>,
 
     pub new_pickler: Py<PyAny>,
-    pub loads: Py<PyAny>,
+    pub unpickler: Py<PyAny>,
+    pub import_module: Py<PyAny>,
+    pub reduce_exception: Py<PyAny>,
     pub reducers: Py<PyDict>,
     pub table: Py<PyAny>,
     pub first_memo: Py<PyDict>,
     pub function_type: Py<PyType>,
+    pub cached_function_type: Py<PyType>,
+    pub by_value_modules: Py<PySet>,
+    pub first_definitions: Py<PyDict>,
     pub reference_type: Py<PyType>,
     pub wrap_reference: Py<PyAny>,
 
     pub exposed: Py<PyDict>,
     pub coroutine_type: Py<PyType>,
+    pub method_type: Py<PyType>,
+    pub is_async: Py<PyAny>,
+    pub set_up_thread_pools: Py<PyAny>,
     pub new_variables: Py<PyAny>,
     pub answer_later: Py<PyAny>,
     pub cancel_handler: Py<PyAny>,
@@ -48,18 +68,20 @@ pub struct Hooks {
     pub thread_state_probes: Py<PyTuple>,
     pub clean_thread: Py<PyAny>,
 
-    pub profiler_globals: Py<PyDict>,
+    pub is_profiling: Flag,
     pub profiler_range: Py<PyAny>,
 
     pub describe_error: Py<PyAny>,
     pub remote_error: Py<PyAny>,
     pub unpickling_error: Py<PyAny>,
     pub lost_error: Py<PyAny>,
+    pub timeout_error: Py<PyAny>,
     pub cancelled_error: Py<PyAny>,
     pub memory_error_type: Py<PyType>,
     pub memory_error: Py<PyAny>,
     pub is_shortage: Py<PyAny>,
 
+    pub prepare_autograd: Py<PyAny>,
     pub context_state: Py<PyAny>,
     pub recorder: Py<PyAny>,
     pub attach: Py<PyAny>,

@@ -32,6 +32,7 @@ mod _native {
         backend::{PyInlet, carry, check_name, host_id, join, survey},
         channel::{own_stream, wait_until},
         devices::{check_device_maps, declare_devices, link_to},
+        errors::RpcError,
         hooks::connect,
         interpreter::leak,
         log::flush_log,
@@ -41,7 +42,7 @@ mod _native {
         settings::{check_rank, is_loopback_only, launcher_hosts_store, parse_host},
         settings::{rank_and_world_size_from_env, rank_from_env, store_address_from_env},
         store::PyTcpStore,
-        values::{reduce, set_pickler},
+        values::{function::find_global, naming::goes_by_name, reduce, set_pickler},
     };
     use pyo3::prelude::*;
 

@@ -15,8 +15,7 @@ impl<'py> Range<'py> {
     /// Starts a range if a profiler runs.
     #[inline]
     pub fn open(py: Python<'py>, name: impl FnOnce() -> String) -> Option<Self> {
-        let flag = hooks(py).profiler_globals.bind(py).get_item(intern!(py, "_is_profiler_enabled")).ok()??;
-        if !flag.is_truthy().ok()? {
+        if !hooks(py).is_profiling.is_set(py) {
             return None;
         }
         Self::enter(py, &name()).map_err(|error| error.write_unraisable(py, None)).ok()

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 
 use farcall_agent::{Agent, Call, Error, Notify, Reply, deadline};
 use parking_lot::Mutex;
-use pyo3::exceptions::{PyKeyboardInterrupt, PyRuntimeError};
+use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use crate::errors::{OrRaise, exception, rebuild};
+use crate::errors::{OrRaise, RpcError, exception, rebuild};
 use crate::interpreter::ExitGuard;
 use crate::profiler::Range;
 use crate::runtime::report;
@@ -191,7 +191,7 @@ pub fn wait_all(py: Python<'_>, promises: Vec<Bound<'_, Promise>>, timeout: Opti
     let promises: SmallVec<[&Arc<Shared>; 1]> = promises.iter().map(|promise| &promise.get().0).collect();
     let deadline = deadline(timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok()));
     if promises.iter().any(|promise| promise.agent.is_inherited()) {
-        return Err(PyRuntimeError::new_err("a forked child cannot wait for a future of its parent's"));
+        return Err(RpcError::new_err("a forked child cannot wait for a future of its parent's"));
     }
     let watch = Arc::new(Watch::default());
     for (index, promise) in promises.iter().enumerate() {

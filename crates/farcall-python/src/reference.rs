@@ -5,12 +5,11 @@ use std::time::Instant;
 
 use farcall_agent::{Agent, Call, Error, Invocation, Outgoing, Ref, deadline};
 use farcall_proto::envelope::Op;
-use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use crate::agent::{Plan, Seconds, worker_of};
 use crate::autograd;
-use crate::errors::{OrRaise, exception};
+use crate::errors::{OrRaise, RpcError, exception, timed_out};
 use crate::interpreter::ExitGuard;
 use crate::kept::Kept;
 use crate::profiler::{Range, title};
@@ -61,7 +60,7 @@ impl Reference {
                 "Cannot call {action} after deletion. The reference belongs to a group that this worker has shut down"
             )
         };
-        if self.agent().is_stopped() { Err(PyRuntimeError::new_err(message())) } else { Ok(()) }
+        if self.agent().is_stopped() { Err(RpcError::new_err(message())) } else { Ok(()) }
     }
 
     /// Raises if the value is known to be out of reach.
@@ -71,7 +70,14 @@ impl Reference {
         match self.creation.as_ref().and_then(|creation| creation.error()) {
             None => Ok(()),
             Some(error @ (Error::Lost(_) | Error::Memory(_))) => Err(exception(py, error)),
-            Some(error) => Err(PyRuntimeError::new_err(format!("RRef creation via rpc.remote() failed: {error}"))),
+            Some(error) => {
+                let text = format!("RRef creation via rpc.remote() failed: {error}");
+                Err(if matches!(error, Error::CallTimeout { .. }) {
+                    timed_out(py, text)
+                } else {
+                    RpcError::new_err(text)
+                })
+            }
         }
     }
 
@@ -152,7 +158,7 @@ impl Reference {
         self.check(py, "local_value() on it")?;
         if !self.is_owner() {
             let (owner, me) = (self.owner().0, &self.agent().card().name);
-            return Err(PyRuntimeError::new_err(format!(
+            return Err(RpcError::new_err(format!(
                 "Can't call localValue() on a non-owner: the value is on {owner}, not on {me}. Use to_here() to get a copy"
             )));
         }

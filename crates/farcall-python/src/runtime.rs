@@ -5,16 +5,16 @@ use std::sync::Arc;
 use compact_str::CompactString;
 use farcall_agent::{Direction, Graph, Incoming, Outgoing, Pass, Ref, Request, Responder, Runtime};
 use farcall_proto::WorkerId;
-use farcall_proto::envelope::{Fault, FaultKind, Format, GATHER, Op};
+use farcall_proto::envelope::{DEFINES, Fault, FaultKind, Format, GATHER, Op};
 use farcall_proto::gather::Ticket;
 use parking_lot::Mutex;
-use pyo3::exceptions::{PyLookupError, PyRuntimeError};
+use pyo3::exceptions::PyLookupError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use pyo3::types::{PyCFunction, PyDict, PyList, PyString, PyTuple, PyType};
 use pyo3::{ffi, intern};
 
 use crate::autograd::{self, PyContext};
-use crate::errors::{Failure, OrRaise, explain_shortage, is_memory_error};
+use crate::errors::{Failure, OrRaise, RpcError, explain_shortage, is_memory_error};
 use crate::fallible;
 use crate::hooks::hooks;
 use crate::interpreter::{self, ExitGuard};
@@ -23,7 +23,8 @@ use crate::log::flush_stranded;
 use crate::profiler::{Range, title};
 use crate::streams::has_cuda_started;
 use crate::values::function::find;
-use crate::values::{Encoder, Scope, decode, snapshot};
+use crate::values::naming::is_defined;
+use crate::values::{Encoded, Encoder, Recipient, Scope, decode, overriding, snapshot};
 
 pub struct PyRuntime;
 
@@ -125,19 +126,49 @@ impl Answer {
                 Err(error) => self.raise(py, error, FaultKind::Arguments),
             };
         }
+        if *op == Op::Service && self.function == DEFINES {
+            return self.say_whether(py, is_defined(py, &message.body));
+        }
+        // OpenMP and MKL keep their number of threads for each thread.
+        report(py, hooks(py).set_up_thread_pools.call0(py));
         let (function, args, kwargs) = match self.invocation(py, subject, message) {
             Ok(invocation) => invocation,
             Err((error, kind)) => return self.raise(py, error, kind),
         };
-        self.responder.started();
+        // An `async def` has its place in the order of its caller's calls only once the event loop has it.
+        if !is_async(&function) {
+            self.responder.started();
+        }
         match self.invoke(&function, &args, kwargs.as_ref()) {
             Ok(result) if answers_later(&function, &result) => {
-                let responder = PyResponder(Mutex::new(Some(self)));
-                report(py, hooks(py).answer_later.call1(py, (result, responder)));
+                report(py, self.answer_later(&result));
             }
             Ok(result) => self.succeed(&result),
             Err(error) => self.raise(py, error, FaultKind::Handler),
         }
+    }
+
+    fn answer_later(self, promised: &Bound<'_, PyAny>) -> PyResult<()> {
+        let py = promised.py();
+        let responder = Bound::new(py, PyResponder(Mutex::new(Some(self))))?;
+        hooks(py).answer_later.call1(py, (promised, &responder))?;
+        if let Some(answer) = responder.get().0.lock().as_mut() {
+            answer.responder.started();
+        }
+        Ok(())
+    }
+
+    /// Answers a question, to which no is a fault.
+    fn say_whether(self, py: Python<'_>, yes: bool) {
+        py.detach(|| match yes {
+            true => self.responder.reply(Outgoing::default()),
+            false => self.responder.fail(Fault::new(FaultKind::UnknownFunction, ""), Outgoing::default()),
+        });
+    }
+
+    fn caller(&self) -> Recipient<'_> {
+        let agent = self.responder.agent();
+        Recipient { agent, id: self.responder.origin().0, timeout: None }
     }
 
     fn post(&self, py: Python<'_>, message: Incoming) -> PyResult<()> {
@@ -187,7 +218,7 @@ impl Answer {
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = function.py();
         if let Some((context, recording)) = &self.scope {
-            autograd::enter(PyContext::new(self.responder.agent(), context));
+            autograd::enter(py, PyContext::new(self.responder.agent(), context))?;
             if !recording {
                 hooks(py).set_grad_enabled.call1(py, (false,))?;
             }
@@ -204,14 +235,7 @@ impl Answer {
             };
         }
         let (agent, caller) = (self.responder.agent(), self.responder.origin().0);
-        let encoder = Encoder {
-            agent,
-            format: self.format,
-            direction: Direction::Reply,
-            scope: self.scope.clone(),
-            subject: None,
-        };
-        let encoded = match encoder.encode(result) {
+        let encoded = match self.encode(result) {
             Ok(encoded) => encoded,
             Err(error) => return self.raise(py, error, FaultKind::Agent),
         };
@@ -220,6 +244,15 @@ impl Answer {
             Ok(message) if would_hold_event_loop(py, &message) => self.reply_from_pool(py, message),
             Ok(message) => py.detach(|| self.responder.reply(message)),
             Err(error) => self.raise(py, error, FaultKind::Agent),
+        }
+    }
+
+    fn encode(&self, result: &Bound<'_, PyAny>) -> PyResult<Encoded> {
+        let (to, direction) = (self.caller(), Direction::Reply);
+        let encoder = Encoder { to, format: self.format, direction, scope: self.scope.clone(), subject: None };
+        match overriding(result.py(), direction) {
+            Some(wrap) if self.format == Format::Pickle => encoder.encode(&to.addressing(|| wrap.call1((result,)))?),
+            _ => encoder.encode(result),
         }
     }
 
@@ -248,7 +281,8 @@ impl Answer {
     fn raise(self, py: Python<'_>, error: PyErr, kind: FaultKind) {
         // What the function itself raises is its own failure, even a nested call's lack of memory.
         let kind = if kind != FaultKind::Handler && is_memory_error(py, &error) { FaultKind::Memory } else { kind };
-        let failure = Failure::of(py, error, kind, &self.responder.agent().card().name, &self.function);
+        let worker = &self.responder.agent().card().name;
+        let failure = self.caller().addressing(|| Failure::of(py, error, kind, worker, &self.function));
         self.fail(py, failure);
     }
 
@@ -274,6 +308,19 @@ fn prepend<'py>(first: &Bound<'py, PyAny>, rest: &Bound<'py, PyTuple>) -> PyResu
     })
 }
 
+/// Whether calling this only makes a coroutine.
+fn is_async(function: &Bound<'_, PyAny>) -> bool {
+    const CO_COROUTINE: u32 = 0x80;
+    let py = function.py();
+    let (hooks, kind) = (hooks(py), function.get_type_ptr().cast());
+    if kind == hooks.function_type.as_ptr() || kind == hooks.method_type.as_ptr() {
+        let flags = function.getattr(intern!(py, "__code__")).and_then(|code| code.getattr(intern!(py, "co_flags")));
+        return flags.and_then(|flags| flags.extract::<u32>()).is_ok_and(|flags| flags & CO_COROUTINE != 0);
+    }
+    let is_built_in = function.is_instance_of::<PyCFunction>() || function.is_instance_of::<PyType>();
+    !is_built_in && hooks.is_async.call1(py, (function,)).and_then(|answer| answer.is_truthy(py)).unwrap_or(false)
+}
+
 fn answers_later(function: &Bound<'_, PyAny>, result: &Bound<'_, PyAny>) -> bool {
     let py = function.py();
     // SAFETY: both objects are alive. Unlike PyO3's `hasattr`, this makes no exception when the answer is no.
@@ -288,7 +335,7 @@ pub struct PyResponder(Mutex<Option<Answer>>);
 
 impl PyResponder {
     fn take(&self) -> PyResult<Answer> {
-        self.0.lock().take().ok_or_else(|| PyRuntimeError::new_err("the call has been answered"))
+        self.0.lock().take().ok_or_else(|| RpcError::new_err("the call has been answered"))
     }
 }
 

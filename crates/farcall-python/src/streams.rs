@@ -1,14 +1,12 @@
 //! Asks Python to keep CUDA's streams in order, in the programs that have started CUDA. The others pay one lookup.
 
 use farcall_link::channel::Arrival;
-use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::hooks::hooks;
 
 pub fn has_cuda_started(py: Python<'_>) -> bool {
-    let flag = hooks(py).cuda_globals.bind(py).get_item(intern!(py, "_initialized"));
-    flag.ok().flatten().is_some_and(|flag| flag.is_truthy().unwrap_or(false))
+    hooks(py).has_cuda_started.is_set(py)
 }
 
 /// Records the blocks that lie on a GPU on this thread's streams. Gives Python's `Arrived`, for later takers.

@@ -4,16 +4,21 @@
 //! of those two ends in a [`Trailer`]:
 //!
 //! ```text
-//! | plain value or pickle | trailer, in postcard | trailer's size:u8 |
+//! | plain value or pickle | gaps:u64... | trailer, in postcard | trailer's size:u8 |
 //! ```
+//!
+//! The contents of a large `bytes`, `bytearray` or `str` are left out of a pickle. Each gap is the offset at which one
+//! belongs, and they are the message's last buffers.
 
 mod dlpack;
 pub mod function;
 mod memory;
+pub mod naming;
 mod packed;
 mod pickled;
 mod plain;
 mod snapshot;
+mod source;
 mod tensors;
 
 use std::sync::Arc;
@@ -26,24 +31,29 @@ use farcall_proto::envelope::Format;
 use farcall_proto::layout::Runs;
 use parking_lot::Mutex;
 use pyo3::buffer::PyBuffer;
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::autograd::{PyContext, Stamp};
-use crate::errors::{OrRaise, explain_shortage, raised};
+use crate::errors::{OrRaise, RpcError, explain_shortage, raised};
 use crate::fallible::{self, Body, Refused};
 use crate::hooks::hooks;
 use crate::streams::record_arrival;
 pub use dlpack::bytes_tensor;
+pub use naming::Recipient;
 pub use pickled::reduce;
 pub use snapshot::snapshot;
+use source::Source;
 use tensors::Captured;
 pub use tensors::{DeviceBlock, parse_device};
 
-/// Locked only with the GIL held, so a fork never finds it locked.
-static OVERRIDE: Mutex<Option<Py<PyAny>>> = Mutex::new(None);
+/// From this size on, bytes travel as a buffer of their own. The pickler's ordinary frames are just over half of it.
+const LARGE_BYTES: usize = 128 << 10;
+
+/// What requests and what replies must go through. Locked only with the GIL held, so a fork never finds it locked.
+static OVERRIDES: Mutex<[Option<Py<PyAny>>; 2]> = Mutex::new([None, None]);
 
 /// The autograd context of a message, and whether gradients are being recorded.
 pub type Scope = Option<(Arc<Context>, bool)>;
@@ -54,6 +64,7 @@ type Origin = (u64, Stamp, u32, bool);
 #[derive(Serialize, Deserialize)]
 struct Trailer {
     is_plain: bool,
+    gaps: u32,
     /// That of the first tensor which needs a gradient, if they are recorded. The others take the next slots.
     origin: Option<Origin>,
 }
@@ -65,9 +76,11 @@ impl Trailer {
         body.append(&[(body.bytes().len() - start) as u8])
     }
 
-    fn of(body: &[u8]) -> Option<Self> {
+    /// The trailer, and how many bytes come before it.
+    fn of(body: &[u8]) -> Option<(Self, usize)> {
         let (size, rest) = body.split_last()?;
-        postcard::from_bytes(&rest[rest.len().checked_sub(usize::from(*size))?..]).ok()
+        let start = rest.len().checked_sub(usize::from(*size))?;
+        Some((postcard::from_bytes(&rest[start..]).ok()?, start))
     }
 }
 
@@ -77,6 +90,8 @@ struct Tables {
     tensors: Vec<Captured>,
     refs: Vec<Ref>,
     recording: Option<Recording>,
+    /// Whether the pickler at work can send functions and classes by value.
+    by_value: bool,
 }
 
 /// Where a message's tensors are recorded for the backward pass.
@@ -145,7 +160,7 @@ pub struct Encoded {
 
 /// How to encode.
 pub struct Encoder<'a> {
-    pub agent: &'a Arc<Agent>,
+    pub to: Recipient<'a>,
     pub format: Format,
     pub direction: Direction,
     pub scope: Scope,
@@ -155,32 +170,35 @@ pub struct Encoder<'a> {
 
 impl Encoder<'_> {
     pub fn encode(self, value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
-        let worker = &self.agent.card().name;
+        let worker = &self.to.agent.card().name;
         self.write(value).map_err(|error| explain_shortage(value.py(), error, worker, "encode a message"))
     }
 
     fn write(self, value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
-        let (Self { agent, format, direction, scope, subject }, mut buffers) = (self, Vec::new());
+        let Self { to, format, direction, scope, subject } = self;
+        let (agent, mut buffers) = (to.agent, Vec::new());
         let recorded_in = scope.as_ref().filter(|(_, recording)| *recording);
         let recording = recorded_in.map(|(context, _)| Recording {
             context: PyContext::new(agent, context),
             direction,
             recorder: None,
         });
-        let mut tables = Tables { tensors: Vec::new(), refs: subject.into_iter().cloned().collect(), recording };
+        let mut tables = Tables { refs: subject.into_iter().cloned().collect(), recording, ..Tables::default() };
         let mut body;
         if format == Format::Packed {
             body = packed::encode(value, &mut tables)?;
             if tables.recording.is_some() && tables.tensors.iter().any(|tensor| tensor.requires_grad) {
-                return Err(PyRuntimeError::new_err(
+                return Err(RpcError::new_err(
                     "a call by name carries no gradient: detach the tensor, or pass the function itself",
                 ));
             }
+        } else if let Some(plain) = tables.take_plain(value)? {
+            body = plain;
+            Trailer { is_plain: true, gaps: 0, origin: tables.record(value.py())? }.append_to(&mut body)?;
         } else {
-            let plain = tables.take_plain(value)?;
-            let is_plain = plain.is_some();
-            (body, buffers) = plain.map_or_else(|| pickled::encode(value, &mut tables), |body| Ok((body, buffers)))?;
-            Trailer { is_plain, origin: tables.record(value.py())? }.append_to(&mut body)?;
+            let pickle = to.addressing(|| pickled::encode(value, &mut tables))?;
+            (body, buffers) = (pickle.body, pickle.buffers);
+            Trailer { is_plain: false, gaps: pickle.gaps, origin: tables.record(value.py())? }.append_to(&mut body)?;
         }
         check_room_for_tables(tables.tensors.len() + tables.refs.len() + buffers.len())?;
         Ok(Encoded {
@@ -215,15 +233,15 @@ impl Encoded {
     }
 }
 
-/// What a call's `(function, args, kwargs)` must go through while a user's pickler is in force.
-pub fn overriding(py: Python<'_>) -> Option<Bound<'_, PyAny>> {
-    OVERRIDE.lock().as_ref().map(|wrap| wrap.bind(py).clone())
+/// What a call's `(function, args, kwargs)`, or its result, must go through while a user's pickler is in force.
+pub fn overriding(py: Python<'_>, direction: Direction) -> Option<Bound<'_, PyAny>> {
+    OVERRIDES.lock()[usize::from(direction == Direction::Reply)].as_ref().map(|wrap| wrap.bind(py).clone())
 }
 
-/// Has each call's `(function, args, kwargs)` replaced by what `wrap` returns for it.
+/// Has each call's `(function, args, kwargs)`, and each result, replaced by what these return for it.
 #[pyfunction]
-pub fn set_pickler(wrap: Option<Py<PyAny>>) {
-    let _earlier = std::mem::replace(&mut *OVERRIDE.lock(), wrap);
+pub fn set_pickler(wrap_call: Option<Py<PyAny>>, wrap_result: Option<Py<PyAny>>) {
+    let _earlier = std::mem::replace(&mut *OVERRIDES.lock(), [wrap_call, wrap_result]);
 }
 
 /// `isinstance` would ask the metaclass, which is far slower for the many objects that are no tensor.
@@ -278,7 +296,7 @@ fn receive<'py>(py: Python<'py>, agent: &Agent, mut message: Incoming) -> PyResu
 fn rebuild<'py>(
     py: Python<'py>,
     agent: &Agent,
-    message: Incoming,
+    mut message: Incoming,
     blocks: Vec<Arrival>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let mut received = Received { tensors: tensors::rebuild(py, &message.tensors, blocks)?, refs: message.refs };
@@ -286,7 +304,7 @@ fn rebuild<'py>(
         Format::Packed => None,
         Format::Pickle => Some(Trailer::of(&message.body).ok_or_else(malformed)?),
     };
-    let mut origin = trailer.as_ref().and_then(|trailer| trailer.origin);
+    let mut origin = trailer.as_ref().and_then(|(trailer, _)| trailer.origin);
     for (tensor, _) in received.tensors.iter_mut().zip(&message.tensors).filter(|(_, sent)| sent.requires_grad) {
         match &mut origin {
             Some((context, message, slot, in_reply)) => {
@@ -298,10 +316,13 @@ fn rebuild<'py>(
     }
     match trailer {
         None => packed::decode(py, &message.body, &received),
-        Some(Trailer { is_plain: true, .. }) => plain::decode(py, &message.body, received.tensors),
-        Some(_) => pickled::decode(py, message.body, message.buffers, received).map_err(|error| {
-            raised(py, hooks(py).unpickling_error.call1(py, (error.into_value(py), &agent.card().name)))
-        }),
+        Some((Trailer { is_plain: true, .. }, _)) => plain::decode(py, &message.body, received.tensors),
+        Some((Trailer { gaps, .. }, size)) => {
+            let source = Source::new(message.body, size, gaps as usize, &mut message.buffers).ok_or_else(malformed)?;
+            pickled::decode(py, source, message.buffers, received).map_err(|error| {
+                raised(py, hooks(py).unpickling_error.call1(py, (error.into_value(py), &agent.card().name)))
+            })
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The Rust side of `tests/test_rust_workers.py`.
+//! The Rust side of `tests/groups/test_rust_workers.py`.
 //!
 //! ```text
 //! test-worker serve TRANSPORT [dynamic]    joins as the environment says, and serves until the group ends

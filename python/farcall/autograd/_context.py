@@ -8,8 +8,11 @@ from typing import ParamSpec
 import torch
 from torch import Tensor
 
-from farcall import _current, _native
-from farcall._streams import take_from_default_streams
+from farcall import _native
+from farcall._base import this_worker
+from farcall._base.errors import RpcError
+from farcall._base.streams import take_from_default_streams
+from farcall.autograd._patches import prepare
 
 __all__ = ["backward", "close", "context", "entered", "find", "get_gradients", "is_available", "open_context"]
 
@@ -24,17 +27,18 @@ def is_available() -> bool:
 def find(context_id: int) -> _native.Context:
     # No context has a number that is out of range, and the error should say just that.
     if not 0 <= context_id < 1 << 64:
-        raise RuntimeError(f"Could not find autograd context with id: {context_id}")
-    return _current.native().context(context_id)
+        raise RpcError(f"Could not find autograd context with id: {context_id}")
+    return this_worker.native().context(context_id)
 
 
 def open_context() -> _native.Context:
     if _native.current_context() is not None:
-        raise RuntimeError(
+        raise RpcError(
             "Already have an autograd context id for this thread; contexts do not nest. The tasks of an event loop "
             "share its thread, so give each context a thread"
         )
-    opened = _current.native().open_context()
+    prepare()
+    opened = this_worker.native().open_context()
     _native.set_current_context(opened)
     return opened
 
@@ -48,6 +52,7 @@ def close(opened: _native.Context) -> None:
 @contextmanager
 def entered(context_id: int) -> Iterator[None]:
     """Have this thread's calls carry a context that exists already."""
+    prepare()
     outer = _native.current_context()
     _native.set_current_context(find(context_id))
     try:
@@ -100,18 +105,18 @@ def backward(context_id: int, roots: Iterable[Tensor], retain_graph: bool = Fals
         raise TypeError("backward(): incompatible function arguments. Give a context id and a list of tensors")
     found = find(context_id)
     if not roots:
-        raise RuntimeError("No tensors provided for gradient computation")
+        raise RpcError("No tensors provided for gradient computation")
     for index, root in enumerate(roots):
         if not root.requires_grad:
-            raise RuntimeError(f"requires_grad not set on root {index}")
+            raise RpcError(f"requires_grad not set on root {index}")
         if root.numel() != 1:
-            raise RuntimeError(
+            raise RpcError(
                 f"root {index} is not a scalar, all roots need to be scalar: its shape is {list(root.shape)}"
             )
         if not root.is_floating_point():
-            raise RuntimeError(f"root {index} is not a real number: its dtype is {root.dtype}")
+            raise RpcError(f"root {index} is not a real number: its dtype is {root.dtype}")
         if root.grad_fn is None:
-            raise RuntimeError(f"root {index} does not have a valid gradient function, since it is a leaf")
+            raise RpcError(f"root {index} does not have a valid gradient function, since it is a leaf")
     found.backward(roots, bool(retain_graph))
 
 

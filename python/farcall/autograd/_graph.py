@@ -2,26 +2,25 @@
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from farcall import _current, _native
-
-if TYPE_CHECKING:
-    from farcall.autograd._pass import Share
+from farcall import _native
+from farcall._base import this_worker
+from farcall._base.errors import RpcError
+from farcall._torch.autograd import link_without_gil, node_class
 
 __all__ = [
     "ContextState",
-    "LeafNode",
     "Origin",
-    "ReceiveNode",
     "Recorder",
     "Stamp",
     "add_node",
     "attach",
+    "receive_node",
     "running",
     "token",
 ]
@@ -31,7 +30,8 @@ Stamp = tuple[int, int, int]
 
 
 class _Running(threading.local):
-    share: "Share | None" = None
+    # A `Share`, which is built on this module.
+    share: Any = None
 
 
 # The pass whose engine runs on this thread.
@@ -97,7 +97,7 @@ class Origin(NamedTuple):
             state.parameters[parameter] = self
 
     def _arrive(self) -> ContextState | None:
-        if context := _current.native().witness(self.context_id, self.message):
+        if context := this_worker.native().witness(self.context_id, self.message):
             state: ContextState = context.state
             state.received.add(self.message)
             return state
@@ -124,13 +124,10 @@ class Send(Function):
         return gradient if gradient is None or gradient.device == ctx.device else gradient.to(ctx.device), None
 
 
-_link_without_gil: Any = torch._C._functions.UndefinedGrad()
-
-
 def _send(tensor: Tensor, edge: tuple[Stamp, int]) -> Tensor:
     # An operator on another thread makes a leaf's accumulator under the leaf's lock, and wants the GIL meanwhile.
     # `apply` takes that lock with the GIL held, which is safe only while an accumulator exists.
-    _accumulator = _link_without_gil(tensor) if tensor.is_leaf else None
+    _accumulator = link_without_gil(tensor) if tensor.is_leaf else None
     return Send.apply(tensor, edge)  # type: ignore[no-any-return]
 
 
@@ -146,7 +143,7 @@ class Receive(Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
         if running.share is None:
-            raise RuntimeError(
+            raise RpcError(
                 "this backward pass reaches a tensor that came from another worker within a distributed autograd "
                 "context, and cannot follow it there. Use farcall.autograd.backward, or detach the tensor"
             )
@@ -154,8 +151,9 @@ class Receive(Function):
         return None, None, None
 
 
-ReceiveNode: Any = Receive._backward_cls
-LeafNode: Any = torch._C._functions.AccumulateGrad
+def receive_node() -> Any:
+    """The class of the nodes that `Receive` makes."""
+    return node_class(Receive)
 
 
 class Recorder:

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
+from farcall._base.errors import RpcError
+
 __all__ = ["claimed", "lent"]
 
 # For each claimed leaf's id, the thread that has it.
@@ -32,9 +34,7 @@ def claimed(leaves: Sequence[Tensor], timeout: float | None) -> Iterator[None]:
     me, ids = threading.get_ident(), set(map(id, leaves))
     with _released:
         if not _released.wait_for(lambda: all(_claims.get(leaf, me) == me for leaf in ids), timeout):
-            raise RuntimeError(
-                f"another backward pass or optimizer step has held these parameters for {timeout} seconds"
-            )
+            raise RpcError(f"another backward pass or optimizer step has held these parameters for {timeout} seconds")
         ids.difference_update(_claims)
         _claims.update(dict.fromkeys(ids, me))
     try:

@@ -9,7 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from farcall import _native
-from farcall.autograd._graph import ContextState, LeafNode, ReceiveNode
+from farcall._base.errors import RpcError
+from farcall._torch.autograd import LeafNode
+from farcall.autograd._graph import ContextState, receive_node
 
 __all__ = ["refuse_if_it_crosses"]
 
@@ -51,10 +53,11 @@ def refuse_if_it_crosses(context: _native.Context, outputs: Iterable[Any], input
     oldest = min(filter(None, (state.first_sent.get(_end_of(given)) for given in inputs)), default=None)
     if oldest is None:
         return
+    received = receive_node()
     for source, number in _walk(outputs, set()):
-        origin = state.parameters.get(source) if number is None else type(source) is ReceiveNode and source.origin
+        origin = state.parameters.get(source) if number is None else type(source) is received and source.origin
         if origin and origin.in_reply and origin.message > oldest:
-            raise RuntimeError(
+            raise RpcError(
                 "this local backward pass would miss the part of its gradient that goes through another worker: its "
                 "inputs were used in a call, and its outputs use a call's result. Use farcall.autograd.backward, or "
                 "detach the result"

@@ -22,9 +22,14 @@ from torch.autograd import Function
 from torch.autograd.graph import Node
 
 from farcall import _native
-from farcall._streams import Made, hand_to_default_streams
-from farcall.autograd._graph import ContextState, LeafNode, Origin, ReceiveNode, Stamp, add_node, running, token
+from farcall._base.errors import RpcError
+from farcall._base.streams import Made, hand_to_default_streams
+from farcall._torch import autograd as private
+from farcall._torch.autograd import LeafNode, sequence_number, set_sequence_number
+from farcall._torch.data_parallel import parameters_of
+from farcall.autograd._graph import ContextState, Origin, Stamp, add_node, receive_node, running, token
 from farcall.autograd._leaves import lent
+from farcall.autograd._patches import prepare
 from farcall.autograd._reentry import watch_checkpoint
 from farcall.autograd._replicas import arm, replicas_of
 
@@ -32,7 +37,6 @@ __all__ = ["Share"]
 
 Edge = tuple[Stamp, int]
 
-_ENGINE: Any = torch.autograd.Variable._execution_engine
 _hooking = threading.Lock()
 _GATE_NUMBER, _SEND_NUMBER, _LEAST_OTHER_NUMBER = range(3)
 # The gradient of a token, which nothing reads.
@@ -61,6 +65,7 @@ class Share:
     """The native module calls `walk` as often as discovery comes here, and then `run`."""
 
     def __init__(self, routing: _native.Pass, roots: list[Tensor]) -> None:
+        prepare()
         self._routing, self._roots = routing, roots
         self._context = routing.context
         self._state: ContextState = self._context.state
@@ -83,13 +88,13 @@ class Share:
             sent = self._state.sent[message][slot]
             self._tokens.setdefault(message, []).append(sent)
             send: Any = sent.grad_fn
-            send._set_sequence_nr(_SEND_NUMBER)
+            set_sequence_number(send, _SEND_NUMBER)
             starts.append(send.next_functions[0][0])
         origins, leaves = self._explore(starts, self._seen)
         self._leaves.update(leaves)
         for origin in origins:
             if origin.context_id != self._context.id:
-                raise RuntimeError(
+                raise RpcError(
                     f"the graph holds a tensor that came from another worker in the context {origin.context_id}, and a "
                     f"pass in {self._context.id} cannot follow it there. Detach tensors that outlive their context"
                 )
@@ -101,6 +106,7 @@ class Share:
         """Prepare `nodes` and those below. Returns where the received tensors there came from, and the leaves."""
         origins: list[Origin] = []
         leaves: list[Tensor] = []
+        received = receive_node()
         while nodes:
             node = nodes.pop()
             if node is None or node in seen:
@@ -114,9 +120,9 @@ class Share:
                     if origin := self._state.parameters.get(leaf):
                         origins.append(origin)
                 continue
-            if node._sequence_nr() < _LEAST_OTHER_NUMBER:
-                node._set_sequence_nr(_LEAST_OTHER_NUMBER)
-            if type(node) is ReceiveNode:
+            if sequence_number(node) < _LEAST_OTHER_NUMBER:
+                set_sequence_number(node, _LEAST_OTHER_NUMBER)
+            if type(node) is received:
                 origins.append(node.origin)
                 continue
             watch_checkpoint(node)
@@ -127,14 +133,15 @@ class Share:
         """Take in the `wanted` leaves of a graph that was made while the engine runs."""
         origins, leaves = self._explore([getattr(output, "grad_fn", None) for output in outputs], set(), wanted)
         if origins:
-            raise RuntimeError(_UNDISCOVERED)
+            raise RpcError(_UNDISCOVERED)
         if not self._lent.issuperset(_reading_grad(set(leaves), replicas_of(set(leaves)))):
-            raise RuntimeError(
+            raise RpcError(
                 "parameters of DistributedDataParallel, or with post-accumulate hooks, are used only inside a "
                 "reentrant checkpoint, where the pass cannot find them in time. Pass use_reentrant=False to checkpoint"
             )
 
     def run(self, gates: list[Stamp], retain_graph: bool) -> None:
+        torch.init_num_threads()
         tokens = self._tokens[gates[0]] if len(gates) == 1 else self._chain(gates)
         replicas = replicas_of(self._leaves)
         self._lent, self._replicated = _reading_grad(self._leaves, replicas), bool(replicas)
@@ -163,7 +170,7 @@ class Share:
         last: list[Tensor] = []
         for message in reversed(gates):
             last = [add_node(_Gate.apply, message, *last, *self._tokens[message])]
-            last[0].grad_fn._set_sequence_nr(_GATE_NUMBER)  # type: ignore[union-attr]
+            set_sequence_number(last[0].grad_fn, _GATE_NUMBER)
         return last
 
     def _borrow(self) -> None:
@@ -200,7 +207,7 @@ class Share:
             self._returning[origin.message] = set(self._routing.owed(origin.message)), {}
         owed, gradients = self._returning[origin.message]
         if origin.slot not in owed:
-            raise RuntimeError(_UNDISCOVERED)
+            raise RpcError(_UNDISCOVERED)
         owed.remove(origin.slot)
         gradients[origin.slot] = gradient
         if owed and gradient is not None and gradient.is_cuda:
@@ -229,19 +236,19 @@ class Share:
 def _run_engine(roots: list[Tensor], tokens: list[Tensor], retain_graph: bool) -> None:
     """`torch.autograd.backward` on this thread alone, less the checks that were made when the pass began."""
     seeds = (*map(torch.ones_like, roots), *[_SEED] * len(tokens))
-    threaded = torch._C._is_multithreading_enabled()
-    torch._C._set_multithreading_enabled(False)
+    threaded = private.is_multithreading_enabled()
+    private.set_multithreading_enabled(False)
     try:
-        _ENGINE.run_backward((*roots, *tokens), seeds, retain_graph, False, (), True, True)
+        private.engine.run_backward((*roots, *tokens), seeds, retain_graph, False, (), True, True)
     finally:
-        torch._C._set_multithreading_enabled(threaded)
+        private.set_multithreading_enabled(threaded)
 
 
 def _reading_grad(leaves: set[Tensor], replicas: list[Any]) -> set[Tensor]:
     """The leaves that a pass which reaches `leaves` must accumulate in `.grad`, since hooks look for it there."""
-    hooked = {leaf for leaf in leaves if leaf._post_accumulate_grad_hooks}
+    hooked = {leaf for leaf in leaves if private.post_accumulate_hooks(leaf)}
     # A reducer may write the gradient of any of its parameters, used here or not.
-    return hooked.union(*(module._module_parameters for module in replicas)) if replicas else hooked
+    return hooked.union(*map(parameters_of, replicas)) if replicas else hooked
 
 
 def _own_copy(gradient: Tensor, leaf: Tensor) -> Tensor:

@@ -7,15 +7,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from farcall import _native
+from farcall._torch.autograd import current_graph_task
 from farcall.autograd._graph import running
 from farcall.autograd._partial import refuse_if_it_crosses
 
-__all__ = ["watch_checkpoint", "watch_engine"]
+__all__ = ["watch_checkpoint", "watched_engine_entry"]
 
 
 def watch_checkpoint(node: Any) -> None:
@@ -34,10 +34,8 @@ def _recompute(function: Callable[..., Any], /, *inputs: object, **keywords: obj
     return outputs
 
 
-@functools.cache
-def watch_engine() -> None:
-    """Look at each pass that torch's own functions start, within one of ours or within a context."""
-    run = torch.autograd._engine_run_backward
+def watched_engine_entry(run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run`, but it looks at each pass that torch's own functions start, within one of ours or within a context."""
 
     @functools.wraps(run)
     def watched(outputs: tuple[Tensor, ...], *args: Any, **kwargs: Any) -> Any:
@@ -45,9 +43,9 @@ def watch_engine() -> None:
             # The fourth is the inputs.
             if len(args) > 3 and args[3] and (context := _native.current_context()):
                 refuse_if_it_crosses(context, outputs, args[3])
-        elif kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() != -1:
+        elif kwargs.get("accumulate_grad") and current_graph_task() != -1:
             # Here Parameters are the model's. The node reads `.grad` of the leaves that it made itself.
             running.share.explore_late(outputs, lambda leaf: isinstance(leaf, Parameter))
         return run(outputs, *args, **kwargs)
 
-    torch.autograd._engine_run_backward = watched  # type: ignore[assignment]
+    return watched

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from farcall._streams import completed
+from farcall._base.streams import completed
+from farcall._torch.tensors import is_zero_tensor
 from farcall.channels._channel import Channel, Described
 from farcall.channels._peer_channel import Pair, Parcel, PeerChannel, Receiver, Sender
 
@@ -106,7 +107,7 @@ def _is_dense(value: object) -> bool:
     """Whether `value` is a tensor whose elements are one run of bytes, as they stand in memory."""
     if type(value) is not Tensor or value.layout != torch.strided or value.is_nested:
         return False
-    return value.is_contiguous() and not (value.is_conj() or value.is_neg() or value._is_zerotensor())
+    return value.is_contiguous() and not (value.is_conj() or value.is_neg() or is_zero_tensor(value))
 
 
 def _describe(value: object) -> str:

@@ -20,7 +20,7 @@ import farcall
 from farcall.cli.tables import CALL_STATES, render
 
 if TYPE_CHECKING:
-    from farcall.rpc._store import GroupStore
+    from farcall._joining.store import GroupStore
 
 __all__ = ["add_parser"]
 
@@ -72,7 +72,9 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
 
 def _locate(store: str) -> tuple[str, int] | str:
     """The address of a TCP store, or the path of a file store."""
-    from farcall._init_method import store_location  # It loads the native module, which `farcall run` does without.
+    from farcall._joining.init_method import (
+        store_location,  # It loads the native module, which `farcall run` does without.
+    )
 
     try:
         location = store_location(store)
@@ -89,7 +91,7 @@ def _locate(store: str) -> tuple[str, int] | str:
 def _open_store(place: tuple[str, int] | str) -> Iterator[GroupStore]:
     from torch.distributed import FileStore
 
-    from farcall.rpc._store import GroupStore
+    from farcall._joining.store import GroupStore
 
     if isinstance(place, tuple):
         yield GroupStore.over_tcp(*place)

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from farcall import _current, _native
+from farcall import _native
+from farcall._base import this_worker
+from farcall._base.errors import RpcError
 from farcall.autograd import _context, backward, context, get_gradients, is_available
 
 __all__ = ["DistAutogradContext", "backward", "context", "get_gradients", "is_available"]
@@ -51,14 +53,14 @@ def _is_valid_context(context_id: int) -> None:
 
 def _current_context() -> DistAutogradContext:
     if (current := _native.current_context()) is None:
-        raise RuntimeError("Current thread doesn't have a valid autograd context")
+        raise RpcError("Current thread doesn't have a valid autograd context")
     return DistAutogradContext(current)
 
 
 def _get_max_id() -> int:
-    return ((_current.agent().get_worker_info().id + 1) << 48) - 1
+    return ((this_worker.native().worker(None)[1] + 1) << 48) - 1
 
 
 def _get_debug_info() -> dict[str, str]:
-    status = _current.agent()._status()
+    status = this_worker.agent()._status()
     return {"num_current_backward_passes": str(status["passes"]), "num_autograd_contexts": str(status["contexts"])}

@@ -6,6 +6,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, get_origin
 
+from farcall._torch import switched
+
 __all__ = ["PATCHES", "rebind_loaded_modules", "stand_in_for"]
 
 _RPC = "torch.distributed.rpc"
@@ -14,8 +16,8 @@ _RPC_SUBMODULES = ("api", "constants", "internal", "options", "rref_proxy", "ser
 
 # Programs reach these as attributes after a bare `import torch`, so they are bound at once.
 _EAGER = {
-    "torch._C._distributed_rpc": f"{_OUR_RPC}.native",
-    "torch._C._distributed_autograd": "farcall.compat.autograd",
+    switched.NATIVE_RPC: f"{_OUR_RPC}.native",
+    switched.NATIVE_AUTOGRAD: "farcall.compat.autograd",
     "torch.distributed.autograd": "farcall.compat.autograd",
     _RPC: _OUR_RPC,
     f"{_RPC}.backend_registry": "farcall.rpc.backend_registry",
@@ -53,8 +55,8 @@ def _is_rref(value: object) -> bool:
 
 
 def _patch_futures(module: Any) -> None:
-    rpc = import_module("farcall.rpc")
-    module.wait_all, module.collect_all = rpc.wait_all, rpc.collect_all
+    futures = import_module("farcall.compat.futures")
+    module.wait_all, module.collect_all = futures.wait_all, futures.collect_all
 
 
 def _patch_jit_internals(module: Any) -> None:
@@ -65,7 +67,7 @@ def _patch_jit_internals(module: Any) -> None:
 def _patch_jit_annotations(module: Any) -> None:
     # A torch without RPC never defines these, yet uses them on every script once `rpc.is_available()` says yes.
     module.RRef, module.is_rref = _rpc().RRef, _is_rref_annotation
-    module.RRefType = import_module("torch._C").RRefType
+    module.RRefType = import_module("torch").RRefType
 
 
 def _patch_data_parallel(module: Any) -> None:
@@ -88,11 +90,10 @@ def _patch_nn(module: Any) -> None:
 # the switch is thrown, or as soon as it loads.
 PATCHES: dict[str, Callable[[Any], None]] = {
     "torch.futures": _patch_futures,
-    "torch._jit_internal": _patch_jit_internals,
+    switched.JIT_INTERNALS: _patch_jit_internals,
     "torch.jit.annotations": _patch_jit_annotations,
     "torch.nn.parallel.distributed": _patch_data_parallel,
-    "torch.distributed._shard.sharded_tensor.api": _patch_sharded_tensor,
-    "torch.distributed._shard.sharded_tensor.utils": _patch_sharded_tensor,
+    **dict.fromkeys(switched.SHARDED_TENSOR, _patch_sharded_tensor),
     "torch.distributed.optim": _patch_optim,
     "torch.distributed.nn": _patch_nn,
 }

@@ -16,6 +16,7 @@ from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from farcall._torch.switched import is_torchs_rpc_running
 from farcall.compat.loaders import alias_spec, wrap_loading
 from farcall.compat.rebind import PATCHES, rebind_loaded_modules, stand_in_for
 
@@ -98,8 +99,7 @@ def install() -> None:
         RuntimeError: torch's own RPC is running in this process.
     """
     if _switch not in sys.meta_path:
-        torchs_rpc = sys.modules.get("torch.distributed.rpc")
-        if torchs_rpc and torchs_rpc.is_available() and torchs_rpc._is_current_rpc_agent_set():
+        if is_torchs_rpc_running():
             raise RuntimeError("torch's own RPC is already running: call farcall.install() before init_rpc")
         sys.meta_path.insert(0, _switch)
     if sys.modules.get("torch"):

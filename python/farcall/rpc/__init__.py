@@ -1,11 +1,14 @@
 """Calls between workers, and references to values that stay on them. The names are those of torch's RPC."""
 
+from farcall._base.errors import CallCancelledError, CallTimeoutError, RpcError, WorkerLostError
+from farcall._base.worker_info import WorkerInfo
+from farcall._calling.calls import remote, rpc_async, rpc_sync
+from farcall._calling.futures import Future
+from farcall._calling.references import PyRRef, RRef
+from farcall._calling.waiting import as_completed, collect_all, wait_all
 from farcall.rpc import backend_registry, functions
 from farcall.rpc._agent import RpcAgent
 from farcall.rpc._backends import LocalRpcBackendOptions
-from farcall.rpc._calls import remote, rpc_async, rpc_sync
-from farcall.rpc._errors import CallCancelledError, WorkerLostError
-from farcall.rpc._futures import Future
 from farcall.rpc._group import (
     MembershipEvent,
     all_gather,
@@ -18,10 +21,7 @@ from farcall.rpc._launch import launch
 from farcall.rpc._lifecycle import get_rpc_timeout, init_rpc, is_available, shutdown
 from farcall.rpc._link import LinkInfo, get_link_info
 from farcall.rpc._options import RpcBackendOptions, TensorPipeRpcBackendOptions
-from farcall.rpc._rref import PyRRef, RRef
 from farcall.rpc._shared_memory import SharedMemoryPickler
-from farcall.rpc._waiting import as_completed, collect_all, wait_all
-from farcall.rpc._worker_info import WorkerInfo
 from farcall.rpc.backend_registry import (
     BackendType,
     backend_registered,
@@ -35,6 +35,7 @@ from farcall.serialization import use_pickler
 __all__ = [
     "BackendType",
     "CallCancelledError",
+    "CallTimeoutError",
     "Future",
     "LinkInfo",
     "LocalRpcBackendOptions",
@@ -43,6 +44,7 @@ __all__ = [
     "RRef",
     "RpcAgent",
     "RpcBackendOptions",
+    "RpcError",
     "SharedMemoryPickler",
     "TensorPipeRpcBackendOptions",
     "WorkerInfo",

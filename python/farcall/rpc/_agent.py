@@ -3,17 +3,17 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any
 
 import torch
 
-from farcall import _native
+from farcall import _hooks, _native
+from farcall._base.defaults import DEFAULT_THREADS
+from farcall._base.worker_info import Target, WorkerInfo
 from farcall.channels._adapters import Adapter
 from farcall.channels._registry import registered
-from farcall.rpc._carrying import carry_into_stock_callbacks
-from farcall.rpc._options import DEFAULT_THREADS, RpcBackendOptions
-from farcall.rpc._worker_info import Target, WorkerInfo
+from farcall.rpc._options import RpcBackendOptions
+from farcall.serialization._main import note_definitions
 
 __all__ = ["Config", "RpcAgent"]
 
@@ -36,11 +36,10 @@ class Config:
     extra_channels: list[Adapter] = field(default_factory=registered)
     devices: list[str] = field(default_factory=list)
     device_maps: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
+    definitions: list[str] = field(default_factory=note_definitions)
 
     def __post_init__(self) -> None:
-        # The hooks name parts of every layer, so they load only once all of those have.
-        import_module("farcall._hooks").connect()
-        carry_into_stock_callbacks()
+        _hooks.connect()
 
 
 class RpcAgent:

@@ -4,22 +4,16 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.distributed import PrefixStore, Store, TCPStore
 from torch.distributed.constants import default_pg_timeout
 
 from farcall import _native
-from farcall.rpc import backend_registry
+from farcall._base.defaults import DEFAULT_INIT_METHOD, DEFAULT_THREADS, DEFAULT_TIMEOUT
+from farcall._joining.devices import check_device_maps, present_devices
+from farcall._joining.store import GroupStore
 from farcall.rpc._agent import Config, RpcAgent
-from farcall.rpc._devices import check_device_maps, present_devices
-from farcall.rpc._options import (
-    DEFAULT_INIT_METHOD,
-    DEFAULT_THREADS,
-    DEFAULT_TIMEOUT,
-    RpcBackendOptions,
-    TensorPipeRpcBackendOptions,
-    as_device,
-)
-from farcall.rpc._store import GroupStore
+from farcall.rpc._options import RpcBackendOptions, TensorPipeRpcBackendOptions, as_device
+from farcall.rpc.backend_registry import _backends, register_backend
 
 __all__ = ["FarcallAgent", "LocalRpcBackendOptions"]
 
@@ -125,6 +119,6 @@ def _options_handler(kind: type[RpcBackendOptions]) -> Any:
     return lambda rpc_timeout, init_method, **rest: kind(rpc_timeout=rpc_timeout, init_method=init_method, **rest)
 
 
-_default = backend_registry.register_backend("FARCALL", _options_handler(TensorPipeRpcBackendOptions), FarcallAgent)
-backend_registry._backends["TENSORPIPE"] = _default
-backend_registry.register_backend("LOCAL", _options_handler(LocalRpcBackendOptions), _start_local)
+_default = register_backend("FARCALL", _options_handler(TensorPipeRpcBackendOptions), FarcallAgent)
+_backends["TENSORPIPE"] = _default
+register_backend("LOCAL", _options_handler(LocalRpcBackendOptions), _start_local)

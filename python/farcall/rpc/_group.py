@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, TypeVar
 
-from farcall import _current
-from farcall.rpc._options import UNSET_TIMEOUT
-from farcall.rpc._worker_info import Target, WorkerInfo
+from farcall._base import this_worker
+from farcall._base.defaults import UNSET_TIMEOUT
+from farcall._base.errors import CallTimeoutError
+from farcall._base.worker_info import Target, WorkerInfo
 
 __all__ = ["MembershipEvent", "all_gather", "barrier", "get_worker_info", "get_worker_infos", "on_membership_change"]
 
@@ -22,12 +23,12 @@ class MembershipEvent(NamedTuple):
 
 def get_worker_info(worker_name: Target | None = None) -> WorkerInfo:
     """A worker by name or rank, or this one."""
-    return WorkerInfo(*_current.native().worker(worker_name))
+    return WorkerInfo(*this_worker.native().worker(worker_name))
 
 
 def get_worker_infos() -> list[WorkerInfo]:
     """The live workers, this one included, by rank. From the first call on, this worker keeps a link to each."""
-    return [WorkerInfo(*member) for member in _current.native().members(True)]
+    return [WorkerInfo(*member) for member in this_worker.native().members(True)]
 
 
 def on_membership_change(callback: Callable[[MembershipEvent], object]) -> None:
@@ -37,7 +38,7 @@ def on_membership_change(callback: Callable[[MembershipEvent], object]) -> None:
     """
     if not callable(callback):
         raise TypeError(f"the callback must be callable, not {callback!r}")
-    _current.native().observe(
+    this_worker.native().observe(
         lambda name, rank, kind, cause: callback(MembershipEvent(WorkerInfo(name, rank), kind, cause))
     )
 
@@ -51,16 +52,14 @@ def all_gather(obj: T, worker_names: Iterable[str] | None = None, timeout: float
         timeout: The most seconds to wait. By default there is no limit on waiting for the others to call, and
             `rpc_timeout` limits each delivery.
     """
-    agent = _current.native()
+    agent = this_worker.native()
     try:
         others = agent.gather(obj, list(worker_names or ()) or None, timeout)
-    except RuntimeError as error:
-        if str(error).startswith("RPC ran for more than"):
-            seconds = timeout if timeout > 0 else agent.timeout
-            raise RuntimeError(
-                f"{agent.worker(None)[0]} timed out in _all_gather after {seconds:.2f} seconds: {error}"
-            ) from None
-        raise
+    except CallTimeoutError as error:
+        seconds = timeout if timeout > 0 else agent.timeout
+        raise CallTimeoutError(
+            f"{agent.worker(None)[0]} timed out in _all_gather after {seconds:.2f} seconds: {error}"
+        ) from None
     return dict(sorted([*others, (agent.worker(None)[0], obj)], key=lambda pair: pair[0]))
 
 

@@ -15,16 +15,15 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from types import FunctionType
 from typing import Any, Literal, TypeVar
 
-import cloudpickle
-
-from farcall import _current
+from farcall._base import this_worker
+from farcall._base.errors import RpcError
 from farcall.rpc._lifecycle import init_rpc, shutdown
 from farcall.rpc._options import RpcBackendOptions, whole_number
+from farcall.serialization._by_value import ByValuePickler, dumps
 from farcall.serialization._exceptions import describe, rebuild
-from farcall.serialization._pickling import dumps, is_named_in_main
+from farcall.serialization._main import is_named_in_main
 
 __all__ = ["launch"]
 
@@ -101,17 +100,17 @@ def launch(
         return results
 
 
-class _NotebookPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _NotebookPickler(ByValuePickler):
     """Sends what `__main__` defines by value, and notes it."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.definitions: dict[str, object] = {}
 
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | FunctionType) and value.__module__ == "__main__" and is_named_in_main(value):
-            self.definitions[value.__qualname__] = value
-        return super().reducer_override(value)
+    def shares_main(self, definition: Any) -> bool:
+        if is_named_in_main(definition):
+            self.definitions[definition.__qualname__] = definition
+        return False
 
 
 def _pack(job: _Job) -> bytes:
@@ -168,7 +167,7 @@ def _exit_error(worker: BaseProcess) -> RuntimeError:
         if status < 0
         else f"exited with status {status}"
     )
-    return RuntimeError(f"{worker.name} {how}, so the other workers were stopped")
+    return RpcError(f"{worker.name} {how}, so the other workers were stopped")
 
 
 def _stop(workers: dict[Connection, BaseProcess]) -> None:
@@ -201,7 +200,7 @@ def _work(pipe: Connection, rank: int, n: int, port: int, inherited: _Job | None
         result = main(rank, *args)
         if isinstance(result, Coroutine):
             result = asyncio.run(result)
-        if _current.is_active():
+        if this_worker.is_active():
             shutdown()
         pipe.send_bytes(dumps((True, result)))
     except BaseException as error:

@@ -1,22 +1,25 @@
 """Joining a group and leaving it."""
 
-import atexit
 import itertools
 import os
 import threading
 from contextlib import suppress
 from datetime import timedelta
 
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed import PrefixStore, Store
 from torch.distributed.constants import default_pg_timeout
 
-from farcall import _current, _native
+from farcall import _native
+from farcall._base import this_worker
+from farcall._base.at_exit import after_exit_functions
+from farcall._base.errors import RpcError
+from farcall._joining.place import find_rank_and_world_size
+from farcall._joining.store import GroupStore, find_store
+from farcall._serving.event_loop import stop_event_loop
 from farcall.rpc._agent import RpcAgent
-from farcall.rpc._event_loop import stop_event_loop
 from farcall.rpc._options import RpcBackendOptions, check_option_types, whole_number
-from farcall.rpc._place import find_rank_and_world_size
-from farcall.rpc._store import GroupStore, find_store
 from farcall.rpc.backend_registry import BackendType, construct_rpc_backend_options, init_backend
+from farcall.serialization._classes import forget_classes
 
 __all__ = ["get_rpc_timeout", "init_rpc", "is_available", "shutdown", "start_agent"]
 
@@ -74,8 +77,8 @@ def init_rpc(
     _native.check_name(name)
     rank = whole_number("rank", rank)
     world_size = None if world_size in (None, 0, -1) else whole_number("world_size", world_size)
-    if _current.is_active() or not _starting.acquire(blocking=False):
-        raise RuntimeError("RPC is already initialized in this process; call shutdown first")
+    if this_worker.is_active() or not _starting.acquire(blocking=False):
+        raise RpcError("RPC is already initialized in this process; call shutdown first")
     store = None
     try:
         if backend is not BackendType.LOCAL:
@@ -106,7 +109,7 @@ def start_agent(
     backend: BackendType, store: object, name: str, rank: int, world_size: int | None, options: RpcBackendOptions
 ) -> None:
     agent = init_backend(backend, store=store, name=name, rank=rank, world_size=world_size, rpc_backend_options=options)
-    _current.activate(agent)
+    this_worker.activate(agent)
 
 
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
@@ -117,34 +120,35 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
             callbacks everywhere have ended. In a dynamic group, until this worker's own have.
         timeout: The most seconds to wait, or 0 for no limit.
     """
-    agent, core = _current.agent(), _current.native()
+    agent, core = this_worker.agent(), this_worker.native()
     try:
         core.shutdown(graceful, timeout)
     finally:
-        if core.is_stopped and _current.deactivate(agent):
+        if core.is_stopped and this_worker.deactivate(agent):
             stop_event_loop()
+            forget_classes()
             agent.close()
         _native.flush_log()
 
 
 def get_rpc_timeout() -> float:
     """The seconds that a call may take unless it says otherwise, or 0 if there is no limit."""
-    return _current.native().timeout
+    return this_worker.native().timeout
 
 
-@atexit.register
+@after_exit_functions
 def _leave_at_exit() -> None:
-    if _current.is_active() and isinstance(_current.agent(), RpcAgent):
+    if this_worker.is_active() and isinstance(this_worker.agent(), RpcAgent):
         shutdown(graceful=False)
 
 
 def _forget_in_child() -> None:
     global _starting
     _starting = threading.Lock()
-    if _current.is_active():
+    if this_worker.is_active():
         # Dropping it, even at exit, would shut down a store that the parent still uses.
-        _native.leak(_current.agent())
-        _current.deactivate(_current.agent())
+        _native.leak(this_worker.agent())
+        this_worker.deactivate(this_worker.agent())
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from farcall import _current, _native
-from farcall.rpc._worker_info import Target
+from farcall import _native
+from farcall._base import this_worker
+from farcall._base.worker_info import Target
 
 __all__ = ["LinkInfo", "get_link_info"]
 
@@ -27,7 +28,7 @@ class LinkInfo:
 
 def get_link_info(worker: Target) -> LinkInfo:
     """The transport and channels between this worker and `worker`: a name, a rank or a `WorkerInfo`."""
-    core = _current.native()
+    core = this_worker.native()
     transport, channels, routes = _native.link_to(core, core.worker(worker)[0])
     by_pair = {(source, target): channel for source, target, channel in routes}
     return LinkInfo(transport, tuple(channels), by_pair)

@@ -7,23 +7,9 @@ from typing import Any, SupportsFloat, SupportsIndex
 
 import torch
 
-__all__ = [
-    "DEFAULT_INIT_METHOD",
-    "DEFAULT_THREADS",
-    "DEFAULT_TIMEOUT",
-    "UNSET_TIMEOUT",
-    "RpcBackendOptions",
-    "TensorPipeRpcBackendOptions",
-    "as_device",
-    "check_option_types",
-    "whole_number",
-]
+from farcall._base.defaults import DEFAULT_INIT_METHOD, DEFAULT_THREADS, DEFAULT_TIMEOUT
 
-DEFAULT_INIT_METHOD = "env://"
-DEFAULT_THREADS = 16
-DEFAULT_TIMEOUT = 60.0
-# As a call's timeout, this stands for the agent's default.
-UNSET_TIMEOUT = -1.0
+__all__ = ["RpcBackendOptions", "TensorPipeRpcBackendOptions", "as_device", "check_option_types", "whole_number"]
 
 DeviceLike = int | str | torch.device
 

@@ -4,10 +4,12 @@ import os
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from farcall import _native
-from farcall.rpc._rref import PyRRef, RRef
+from farcall._base.errors import RpcError
+from farcall._calling.references import PyRRef, RRef
+from farcall._torch.tensors import open_shared_descriptor, open_shared_file, share_by_descriptor, share_by_file
 from farcall.serialization import Pickler
 from farcall.serialization._tensors import reduce_tensor
 
@@ -31,9 +33,9 @@ class SharedMemoryPickler(Pickler):
         storage = value.untyped_storage()
         handle: tuple[Any, ...]
         if torch.multiprocessing.get_sharing_strategy() == "file_system":
-            handle = storage._share_filename_cpu_()
+            handle = share_by_file(storage)
         else:
-            descriptor, size = storage._share_fd_cpu_()
+            descriptor, size = share_by_descriptor(storage)
             handle = (f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino, size)
         layout = (value.storage_offset(), value.shape, value.stride())
         # The reference keeps the memory here until the callee has opened it.
@@ -42,16 +44,16 @@ class SharedMemoryPickler(Pickler):
 
 def _open(keeper: PyRRef[Any], host: str, handle: tuple[Any, ...], dtype: torch.dtype, layout: Any) -> Tensor:
     if host != _native.host_id():
-        raise RuntimeError(
+        raise RpcError(
             f"SharedMemoryPickler cannot share memory with another host, and {keeper.owner_name()} is not on the same "
             "host as the callee. Make this call outside the use_pickler block"
         )
     if isinstance(handle[0], bytes):
-        storage = UntypedStorage._new_shared_filename_cpu(*handle)
+        storage = open_shared_file(*handle)
     else:
         path, inode, size = handle
         with open(path, "r+b", buffering=0) as file:
             if os.fstat(file.fileno()).st_ino != inode:
-                raise RuntimeError(f"the shared memory of {keeper.owner_name()} cannot be opened from this container")
-            storage = UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # type: ignore[attr-defined]
+                raise RpcError(f"the shared memory of {keeper.owner_name()} cannot be opened from this container")
+            storage = open_shared_descriptor(file.fileno(), size)
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)

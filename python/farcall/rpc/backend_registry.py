@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
-from farcall.rpc._options import DEFAULT_INIT_METHOD, DEFAULT_TIMEOUT
+from farcall._base.defaults import DEFAULT_INIT_METHOD, DEFAULT_TIMEOUT
+from farcall._base.errors import RpcError
 
 __all__ = [
     "BackendType",
@@ -86,7 +87,7 @@ def register_backend(
             returns an `RpcAgent`. `store` is a c10d store that all the workers share.
     """
     if backend_registered(backend_name):
-        raise RuntimeError(f"RPC backend {backend_name}: already registered")
+        raise RpcError(f"RPC backend {backend_name}: already registered")
     value = BackendValue(construct_rpc_backend_options_handler, init_backend_handler)
     backend = _backends[backend_name] = BackendType(backend_name, value)
     return backend

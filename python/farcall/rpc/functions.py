@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
+from farcall._serving.exposed import EXPOSED
+
 __all__ = ["async_execution", "expose"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
-
-_EXPOSED: dict[str, Callable[..., Any]] = {}
 
 
 def async_execution(fn: Callable[P, R]) -> Callable[P, R]:
@@ -39,7 +39,7 @@ def expose(target: Any, /) -> Any:
     """
 
     def offer(name: str, function: F) -> F:
-        _EXPOSED[name] = function
+        EXPOSED[name] = function
         return function
 
     return functools.partial(offer, target) if isinstance(target, str) else offer(target.__name__, target)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from farcall._streams import current_address
+from farcall._base.streams import current_address
+from farcall._torch.tensors import is_zero_tensor, storage_identity
 
 __all__ = ["copy_block", "device_block", "locate_tensor", "view_block"]
 
@@ -16,11 +17,11 @@ def locate_tensor(tensor: Tensor) -> tuple[str, Tensor, int, int, torch.Size, tu
 
     Gives the device, a CPU tensor of the same dtype, the storage's identity, the offset in bytes, shape and strides.
     """
-    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided or tensor._is_zerotensor():
+    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided or is_zero_tensor(tensor):
         return None
     like = torch.empty(0, dtype=tensor.dtype, device="cpu")
     offset = int(tensor.storage_offset()) * tensor.element_size()
-    return str(tensor.device), like, tensor.untyped_storage()._cdata, offset, tensor.shape, tensor.stride()
+    return str(tensor.device), like, storage_identity(tensor.untyped_storage()), offset, tensor.shape, tensor.stride()
 
 
 def device_block(tensor: Tensor, start: int, length: int, steps: list[tuple[int, int]]) -> _Located:

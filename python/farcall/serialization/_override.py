@@ -5,18 +5,21 @@ import io
 import pickle
 import threading
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from farcall import _native
-from farcall.serialization._pickling import REDUCERS, ByValuePickler, Reducer
+from farcall.serialization._by_value import ByValuePickler
+from farcall.serialization._importing import Unpickler
+from farcall.serialization._pickling import REDUCERS, Reducer
 from farcall.serialization._tensors import with_origin
 
-__all__ = ["Call", "Pickler", "overriding_pickler", "use_pickler"]
+__all__ = ["Call", "Pickler", "assign", "assigned", "overriding_pickler", "use_pickler"]
 
 
 class Serializer(Protocol):
@@ -40,6 +43,18 @@ class _Sending(threading.local):
     context: _native.Context | None = None
 
 
+@dataclass
+class _Assigned:
+    """What a program written for torch has put in place of the defaults, for good."""
+
+    # Stands below all the picklers of `use_pickler`.
+    serializer: Serializer | None = None
+    # What `Pickler` makes its pickles with. It counts for results too.
+    new_pickler: Callable[[io.BytesIO], Any] | None = None
+    new_unpickler: Callable[[io.BytesIO], Any] | None = None
+
+
+assigned = _Assigned()
 _loading = _Loading()
 _sending = _Sending()
 _in_force: list[Serializer] = []
@@ -52,28 +67,32 @@ def _from_table(index: int) -> Any:
 def _load(data: bytes, table: list[Any]) -> Any:
     outer, _loading.table = getattr(_loading, "table", []), table
     try:
-        return pickle.loads(data)
+        return (assigned.new_unpickler or Unpickler)(io.BytesIO(data)).load()
     finally:
         _loading.table = outer
 
 
-class _TablePickler(ByValuePickler):
-    def __init__(self, file: io.BytesIO, owner: "Pickler") -> None:
-        super().__init__(file)
-        self.owner = owner
-        self.table: list[Any] = []
+class _Table:
+    """The tensors and references that one pickle leaves out."""
 
-    def reducer_override(self, value: object) -> Any:
-        reduced = self.owner.reduce(value)
+    def __init__(self, owner: "Pickler", pickler: Any) -> None:
+        self.entries: list[Any] = []
+        self._owner = owner
+        self._pickler_reduce = getattr(pickler, "reducer_override", lambda value: NotImplemented)
+
+    def reduce(self, value: object) -> Any:
+        reduced = self._owner.reduce(value)
         if reduced is NotImplemented and (reducer := REDUCERS.get(type(value))):
             reduced = reducer(value)
+        if reduced is NotImplemented:
+            reduced = self._pickler_reduce(value)
         context = _sending.context
         if context and reduced is not NotImplemented and isinstance(value, torch.Tensor) and value.requires_grad:
             return with_origin(value, reduced, context.state.record_alone(context, value))
         if reduced is NotImplemented and isinstance(value, torch.Tensor | _native.Reference):
-            self.table.append(value)
-            reduced = _from_table, (len(self.table) - 1,)
-        return super().reducer_override(value) if reduced is NotImplemented else reduced
+            self.entries.append(value)
+            return _from_table, (len(self.entries) - 1,)
+        return reduced
 
 
 class Pickler:
@@ -94,21 +113,29 @@ class Pickler:
     def serialize(self, value: Any, /) -> tuple[bytes, list[Any]]:
         """A pickle, and the tensors and references that it refers to by index. Those travel as usual."""
         file = io.BytesIO()
-        pickler = _TablePickler(file, self)
-        pickler.dump(value)
-        return file.getvalue(), pickler.table
+        pickler: Any = (assigned.new_pickler or ByValuePickler)(file)
+        if type(pickler) is pickle.Pickler:
+            pickler = ByValuePickler(file)
+        table = _Table(self, pickler)
+        pickler.reducer_override = table.reduce
+        try:
+            pickler.dump(value)
+        finally:
+            del pickler.reducer_override
+        return file.getvalue(), table.entries
 
     def deserialize(self, data: bytes, table: list[Any], /) -> Any:
         """The inverse of `serialize`. A callee always uses this one, so it need not know the caller's pickler."""
         return _load(data, table)
 
 
-class _PickledCall:
-    def __init__(self, pickler: Serializer, call: tuple[Any, tuple[Any, ...], dict[str, Any] | None]) -> None:
-        function, args, kwargs = call
+class _Pickled:
+    """Arrives as the value that `pickler` has serialized."""
+
+    def __init__(self, pickler: Serializer, value: object) -> None:
         outer, _sending.context = _sending.context, _native.current_context() if torch.is_grad_enabled() else None
         try:
-            self.data, self.table = pickler.serialize(Call(function, args, kwargs or {}))
+            self.data, self.table = pickler.serialize(value)
         finally:
             _sending.context = outer
 
@@ -116,12 +143,28 @@ class _PickledCall:
         return _load, (self.data, self.table)
 
 
+def _pickled_call(pickler: Serializer, call: tuple[Any, tuple[Any, ...], dict[str, Any] | None]) -> _Pickled:
+    function, args, kwargs = call
+    return _Pickled(pickler, Call(function, args, kwargs or {}))
+
+
 def overriding_pickler() -> Serializer | None:
-    return _in_force[-1] if _in_force else None
+    return _in_force[-1] if _in_force else assigned.serializer
 
 
-def _install_innermost() -> None:
-    _native.set_pickler(partial(_PickledCall, _in_force[-1]) if _in_force else None)
+def _install() -> None:
+    for_results = Pickler() if assigned.new_pickler else None
+    for_calls = overriding_pickler() or for_results
+    _native.set_pickler(
+        None if for_calls is None else partial(_pickled_call, for_calls),
+        None if for_results is None else partial(_Pickled, for_results),
+    )
+
+
+def assign(field: str, value: object) -> None:
+    """Set a field of `assigned`."""
+    setattr(assigned, field, value)
+    _install()
 
 
 @contextmanager
@@ -131,10 +174,10 @@ def use_pickler(pickler: Serializer) -> Iterator[None]:
     Results still travel by the default. Blocks may nest, and the innermost one counts.
     """
     _in_force.append(pickler)
-    _install_innermost()
+    _install()
     try:
         yield
     finally:
         # Blocks on different threads need not end in order.
         del _in_force[max(index for index, other in enumerate(_in_force) if other is pickler)]
-        _install_innermost()
+        _install()

@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
-from farcall._streams import completed
+from farcall._base.errors import RpcError
+from farcall._base.streams import completed
+from farcall._torch import tensors as private
 
 __all__ = ["PLAIN_DTYPES", "Origin", "reduce_tensor", "with_origin"]
 
@@ -51,7 +53,7 @@ def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None) -> 
     if record is not None and tensor.is_nested:
         # An autograd Function cannot take a strided nested tensor, so the gradient goes through its parts.
         return _rebuild_nested, (list(tensor.unbind()),)
-    with torch._C.DisableTorchFunctionSubclass():
+    with private.without_subclass_functions():
         origin = None if record is None else record(tensor)
         arguments = (Tensor.detach(tensor), kind, tensor.requires_grad, origin)
     return _rebuild_tensor, arguments, tensor.__getstate__(), None, None, _set_state
@@ -62,7 +64,7 @@ def _rebuild_tensor(data: Tensor, kind: type[Tensor], requires_grad: bool, origi
         with torch.inference_mode(False):
             attached = origin.attach(data)
             return attached if kind is Tensor else attached.as_subclass(kind)
-    tensor = Tensor._make_subclass(kind, data, requires_grad)
+    tensor: Tensor = private.make_subclass(kind, data, requires_grad)
     if origin is not None:
         origin.adopt(tensor)
     return tensor
@@ -117,7 +119,8 @@ def _reduce_data(tensor: Tensor) -> Any:
     if tensor.is_nested:
         return NotImplemented
     if tensor.layout == torch.sparse_coo:
-        return _rebuild_coo, (tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced())
+        indices, values = private.sparse_indices(tensor), private.sparse_values(tensor)
+        return _rebuild_coo, (indices, values, tensor.shape, tensor.is_coalesced())
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return _rebuild_compressed, (
             tensor.crow_indices(),
@@ -141,10 +144,10 @@ def _reduce_data(tensor: Tensor) -> Any:
     if tensor.is_conj():
         return torch.conj, (tensor.conj(),)
     if tensor.is_neg():
-        return torch._neg_view, (torch._neg_view(tensor),)
+        return private.negative_view, (private.negative_view(tensor),)
     if tensor.is_meta:
         return _rebuild_meta, (tensor.shape, tensor.stride(), tensor.dtype)
-    if tensor._is_zerotensor():
+    if private.is_zero_tensor(tensor):
         return Tensor.detach, (torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device),)
     _check_storage(tensor)
     if tensor.dtype not in PLAIN_DTYPES:
@@ -158,7 +161,7 @@ def _check_storage(tensor: Tensor) -> None:
     )
     needed, held = (last + 1) * tensor.element_size(), tensor.untyped_storage().nbytes()
     if tensor.numel() and needed > held:
-        raise RuntimeError(
+        raise RpcError(
             f"cannot send a tensor of shape {list(tensor.shape)}: it needs {needed} bytes of its storage, which has "
             f"been resized to {held}"
         )
@@ -175,11 +178,11 @@ def _reduce_quantized(tensor: Tensor) -> Any:
 
 
 def _rebuild_per_tensor(integers: Tensor, scale: float, zero_point: int) -> Tensor:
-    return completed(torch._make_per_tensor_quantized_tensor(integers, scale, zero_point))
+    return completed(private.quantized_per_tensor(integers, scale, zero_point))
 
 
 def _rebuild_per_channel(integers: Tensor, scales: Tensor, zero_points: Tensor, axis: int) -> Tensor:
-    return completed(torch._make_per_channel_quantized_tensor(integers, scales, zero_points, axis))
+    return completed(private.quantized_per_channel(integers, scales, zero_points, axis))
 
 
 def _rebuild_coo(indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:

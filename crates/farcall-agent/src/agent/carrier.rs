@@ -83,6 +83,7 @@ impl Agent {
                 id: WorkerId { rank, incarnation: 0 },
                 name: name.clone(),
                 device_maps: BTreeMap::new(),
+                definitions: Default::default(),
                 ..Card::clone(self.card())
             };
             let (peer, _) =

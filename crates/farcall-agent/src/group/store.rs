@@ -41,6 +41,10 @@ pub trait Store: Send + Sync + 'static {
 
     /// Sets a key if its value is `expected`, atomically, and says whether it did.
     fn compare_set(&self, key: &str, expected: Option<&[u8]>, value: &[u8]) -> io::Result<bool>;
+
+    /// Says that the whole group has finished, before any other member hears so from this one. A store that this
+    /// process serves should stop, or those members would take it for the next one at its address.
+    fn close(&self) {}
 }
 
 /// What a key holds.

@@ -1,5 +1,5 @@
 use farcall_proto::WorkerId;
-use farcall_proto::card::{Card, Offer};
+use farcall_proto::card::{Card, Definitions, Offer};
 
 /// The card of a worker named after its rank, with a usual worker's transports and channel.
 pub fn card(id: WorkerId, size: Option<u32>) -> Card {
@@ -16,5 +16,6 @@ pub fn card(id: WorkerId, size: Option<u32>) -> Card {
         channels: vec![offer("basic", 0)],
         devices: Vec::new(),
         device_maps: Default::default(),
+        definitions: Definitions::of(&["main".into()]),
     }
 }

@@ -10,6 +10,7 @@ use std::fmt::Debug;
 use std::ops::ControlFlow;
 use std::time::Duration;
 
+use farcall_proto::card::{Card, Definitions};
 use farcall_proto::credit::Credit;
 use farcall_proto::handshake::{self, Hello, Purpose, Refusal, Secret, Standing, Transcript, VERSION};
 use farcall_proto::session::{Bookmark, Bytes, Label, Pushed, Session, Terms};
@@ -161,4 +162,13 @@ fn a_step_of_version_1_is_refused_with_both_versions() {
     let error =
         handshake::step_length(b"farcall\0\x01\x00\x05\x00\x00\x00", limits::HANDSHAKE).unwrap_err().to_string();
     assert!(error.contains("wire protocol 1") && error.contains(&format!("speaks {VERSION}")), "{error}");
+}
+
+#[test]
+fn a_card_of_version_1_can_still_be_read() {
+    let card = Card { definitions: Definitions::default(), ..common::card(WORKER, None) };
+    let (seal, bytes) = ([0_u8; 32], encode(&card));
+    let without_definitions = &bytes[..bytes.len() - 1];
+    let sealed = [&b"farcall\0\x01\0\0\0\0\0"[..], &encode(&(seal, without_definitions))].concat();
+    assert_eq!(handshake::foreign_card(&sealed), Some(card));
 }

@@ -1,42 +1,69 @@
-//! Sends a top-level function as its module's name beside the request's own. It means what its pickle
-//! would, and spares each end a trip through the import machinery.
+//! Finds functions and classes by name, without a trip through the import machinery once their module has loaded.
+//!
+//! A call's top-level function is sent as its module's name beside the request's own, which means what its pickle would.
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 use pyo3::{ffi, intern};
 
+use super::naming::{Recipient, is_main, is_registered_by_value};
 use crate::errors::raised;
 use crate::hooks::hooks;
 
-fn loaded<'py>(module: &Bound<'py, PyString>) -> Option<Bound<'py, PyAny>> {
+pub fn loaded<'py>(module: &Bound<'py, PyString>) -> Option<Bound<'py, PyAny>> {
     // SAFETY: the interpreter keeps `sys.modules` alive, and it is a dict.
     let modules =
         unsafe { Bound::from_borrowed_ptr(module.py(), ffi::PyImport_GetModuleDict()).cast_into_unchecked::<PyDict>() };
     modules.get_item(module).ok()?
 }
 
-/// The name of the module in which `name` is this very function, if there is one.
-pub fn home_of<'py>(function: &Bound<'py, PyAny>, name: &str) -> Option<Bound<'py, PyAny>> {
+/// The name of the module in which `to` will find this very function as `name`, if there is one.
+pub fn home_of<'py>(
+    function: &Bound<'py, PyAny>,
+    name: &str,
+    to: Recipient<'_>,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
     let py = function.py();
     if !function.get_type().is(&hooks(py).function_type) || name.contains(['.', '<']) {
-        return None;
+        return Ok(None);
     }
-    let module = function.getattr(intern!(py, "__module__")).ok()?.cast_into_exact::<PyString>().ok()?;
-    loaded(&module)?.getattr(name).ok()?.is(function).then(|| module.into_any())
+    let Ok(module) = function.getattr(intern!(py, "__module__"))?.cast_into_exact::<PyString>() else {
+        return Ok(None);
+    };
+    let name = PyString::new(py, name);
+    let is_there =
+        loaded(&module).and_then(|module| module.getattr(&name).ok()).is_some_and(|found| found.is(function));
+    if !is_there || is_registered_by_value(py, module.to_str()?)? {
+        return Ok(None);
+    }
+    let is_shared = !is_main(module.to_str()?) || to.shares(&name, function)?;
+    Ok(is_shared.then(|| module.into_any()))
 }
 
-/// The inverse, on `worker`. Importing waits for a module that another thread is still loading.
+/// The inverse, on `worker`.
 pub fn find<'py>(module: &Bound<'py, PyString>, name: &str, worker: &str) -> PyResult<Bound<'py, PyAny>> {
     let py = module.py();
-    let is_loading = |module: &Bound<'py, PyAny>| {
-        let spec = module.getattr(intern!(py, "__spec__")).ok().filter(|spec| !spec.is_none());
-        spec.is_some_and(|spec| {
-            spec.getattr(intern!(py, "_initializing")).and_then(|flag| flag.is_truthy()).unwrap_or(false)
-        })
-    };
-    let found = loaded(module).filter(|module| !is_loading(module)).and_then(|module| module.getattr(name).ok());
-    let imported = || py.import(module)?.getattr(name);
-    found
-        .map_or_else(imported, Ok)
+    find_global(module, name)
         .map_err(|error| raised(py, hooks(py).unpickling_error.call1(py, (error.into_value(py), worker))))
+}
+
+/// The `find_class` of farcall's unpickler. It waits for a module that another thread is still loading.
+#[pyfunction]
+pub fn find_global<'py>(module: &Bound<'py, PyString>, path: &str) -> PyResult<Bound<'py, PyAny>> {
+    let py = module.py();
+    let ready = match is_main(module.to_str()?) {
+        true => loaded(intern!(py, "__main__")),
+        false => loaded(module).filter(|module| !is_loading(module)),
+    };
+    let module = ready.map_or_else(|| hooks(py).import_module.bind(py).call1((module,)), Ok)?;
+    path.split('.').try_fold(module, |outer, name| outer.getattr(name))
+}
+
+fn is_loading(module: &Bound<'_, PyAny>) -> bool {
+    let py = module.py();
+    let Ok(spec) = module.getattr(intern!(py, "__spec__")) else { return false };
+    let flag = intern!(py, "_initializing");
+    // SAFETY: both objects are alive. Unlike PyO3's `hasattr`, this makes no exception when the answer is no.
+    let has_flag = unsafe { ffi::PyObject_HasAttr(spec.as_ptr(), flag.as_ptr()) } == 1;
+    has_flag && spec.getattr(flag).and_then(|flag| flag.is_truthy()).unwrap_or(false)
 }

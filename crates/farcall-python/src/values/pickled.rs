@@ -12,14 +12,16 @@ use std::cell::RefCell;
 use farcall_link::Buffer;
 use parking_lot::Mutex;
 use pyo3::buffer::PyBuffer;
-use pyo3::exceptions::{PyException, PyRuntimeError};
+use pyo3::exceptions::{PyBaseException, PyException};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyList};
 use pyo3::{IntoPyObjectExt, intern};
 
 use super::memory::Memory;
-use super::{Captured, Received, Tables, add, is_tensor};
-use crate::errors::is_shortage;
+use super::naming::{goes_by_name, is_definition};
+use super::source::Source;
+use super::{Captured, LARGE_BYTES, Received, Tables, add, is_tensor};
+use crate::errors::{RpcError, is_shortage};
 use crate::fallible::{self, Body};
 use crate::hooks::hooks;
 use crate::reference::Reference;
@@ -28,8 +30,6 @@ use crate::reference::Reference;
 const PRELUDES: [&[u8]; 2] = [b"\x97\x940", b"N\x940"];
 /// A pickler that has written no more than this is kept for the next message.
 const REUSABLE: usize = 64 << 10;
-/// A body this large is unpickled where it lies.
-const UNCOPIED: usize = 16 << 10;
 
 /// A pickler, and the lists to which it appends its output and its out-of-band buffers.
 type Pickler = (Py<PyAny>, Py<PyList>, Py<PyList>);
@@ -42,8 +42,16 @@ thread_local! {
     static SENDING: RefCell<Vec<Tables>> = const { RefCell::new(Vec::new()) };
 }
 
-/// The pickle and its out-of-band buffers. What the C pickler refuses gets a second try, by value.
-pub fn encode(value: &Bound<'_, PyAny>, tables: &mut Tables) -> PyResult<(Body, Vec<PyBuffer<u8>>)> {
+pub struct Pickle {
+    /// The pickle, and the offset of each of its gaps.
+    pub body: Body,
+    /// The out-of-band buffers, and then the contents of the gaps.
+    pub buffers: Vec<PyBuffer<u8>>,
+    pub gaps: u32,
+}
+
+/// What the C pickler refuses gets a second try, by value.
+pub fn encode(value: &Bound<'_, PyAny>, tables: &mut Tables) -> PyResult<Pickle> {
     let first_refs = tables.refs.len();
     match pickle(value, false, tables) {
         Err(error) if error.is_instance_of::<PyException>(value.py()) && !is_shortage(value.py(), &error) => {
@@ -55,10 +63,11 @@ pub fn encode(value: &Bound<'_, PyAny>, tables: &mut Tables) -> PyResult<(Body, 
     }
 }
 
-fn pickle(value: &Bound<'_, PyAny>, by_value: bool, tables: &mut Tables) -> PyResult<(Body, Vec<PyBuffer<u8>>)> {
+fn pickle(value: &Bound<'_, PyAny>, by_value: bool, tables: &mut Tables) -> PyResult<Pickle> {
     let py = value.py();
     let spare = if by_value { None } else { SPARE_PICKLERS.lock().pop() };
     let pickler = spare.map_or_else(|| new_pickler(py, by_value), Ok)?;
+    tables.by_value = by_value;
     SENDING.with_borrow_mut(|stack| stack.push(std::mem::take(tables)));
     let dumped = pickler.0.call_method1(py, intern!(py, "dump"), (value,));
     *tables = SENDING.with_borrow_mut(Vec::pop).expect("it was pushed above");
@@ -66,23 +75,28 @@ fn pickle(value: &Bound<'_, PyAny>, by_value: bool, tables: &mut Tables) -> PyRe
     let (chunks, buffers) = (pickler.1.bind(py), pickler.2.bind(py));
     let mut body = Body::new();
     body.append(PRELUDES[usize::from(tables.tensors.is_empty() && tables.refs.is_empty())])?;
-    for chunk in chunks {
-        // The pickler hands on a large bytearray or buffer as it is.
-        let chunk = chunk.cast_into::<PyBytes>().or_else(|other| {
-            PyResult::Ok(PyBytes::new(py, b"").call_method1("join", ([other.into_inner()],))?.cast_into::<PyBytes>()?)
-        })?;
-        body.append(chunk.as_bytes())?;
-    }
     let mut held = Vec::new();
     for buffer in buffers {
         fallible::push(&mut held, PyBuffer::get(&buffer.call_method0("raw")?)?)?;
     }
+    let mut gaps = Vec::new();
+    for chunk in chunks {
+        // The pickler hands on a large bytes or bytearray as it is.
+        match chunk.cast::<PyBytes>() {
+            Ok(bytes) if bytes.as_bytes().len() < LARGE_BYTES => body.append(bytes.as_bytes())?,
+            _ => {
+                fallible::push(&mut gaps, (body.bytes().len() as u64).to_le_bytes())?;
+                fallible::push(&mut held, PyBuffer::get(&chunk)?)?;
+            }
+        }
+    }
+    body.append(gaps.as_flattened())?;
     if !by_value && held.is_empty() && body.bytes().len() <= REUSABLE {
         chunks.del_slice(0, chunks.len())?;
         reset_memo(py, &pickler)?;
         SPARE_PICKLERS.lock().push(pickler);
     }
-    Ok((body, held))
+    Ok(Pickle { body, buffers: held, gaps: gaps.len() as u32 })
 }
 
 fn new_pickler(py: Python<'_>, by_value: bool) -> PyResult<Pickler> {
@@ -104,7 +118,7 @@ fn reset_memo(py: Python<'_>, pickler: &Pickler) -> PyResult<()> {
 fn with_tables<T>(work: impl FnOnce(&mut Tables) -> T) -> PyResult<T> {
     SENDING
         .with_borrow_mut(|stack| stack.last_mut().map(work))
-        .ok_or_else(|| PyRuntimeError::new_err("no message is being made"))
+        .ok_or_else(|| RpcError::new_err("no message is being made"))
 }
 
 /// The `reducer_override` of farcall's picklers.
@@ -119,6 +133,12 @@ pub fn reduce(value: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
         let reference = reference.get().sendable()?;
         let index = with_tables(|tables| add(&mut tables.refs, reference))??;
         return (&hooks.table, (-1 - index as isize,)).into_py_any(py);
+    }
+    if value.is_instance_of::<PyBaseException>() {
+        return hooks.reduce_exception.call1(py, (value,));
+    }
+    if is_definition(value) && !with_tables(|tables| tables.by_value)? && !goes_by_name(value)? {
+        return Err(RpcError::new_err("this travels by value, which is the next pickler's work"));
     }
     if !is_tensor(value) {
         return Ok(py.NotImplemented());
@@ -137,12 +157,7 @@ pub fn reduce(value: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
     hooks.reduce_tensor.call1(py, (value, recorder))
 }
 
-/// The unpickler stops at the pickle's end, whatever else `body` holds.
-pub fn decode(py: Python<'_>, body: Buffer, buffers: Vec<Buffer>, received: Received) -> PyResult<Bound<'_, PyAny>> {
-    let body = match body.size() {
-        0..UNCOPIED => fallible::bytes(py, &body)?.into_any(),
-        _ => Memory(body).into_bound_py_any(py)?,
-    };
+pub fn decode(py: Python<'_>, source: Source, buffers: Vec<Buffer>, received: Received) -> PyResult<Bound<'_, PyAny>> {
     let Received { tensors: mut table, refs } = received;
     for reference in refs.into_iter().rev() {
         table.push(Reference::from(reference).into_py_any(py)?);
@@ -151,5 +166,5 @@ pub fn decode(py: Python<'_>, body: Buffer, buffers: Vec<Buffer>, received: Rece
     let buffers = table.into_iter().chain(buffers.into_iter().map(|buffer| Memory(buffer).into_bound_py_any(py)));
     let buffers = buffers.collect::<PyResult<Vec<_>>>()?;
     let options = (!buffers.is_empty()).then(|| [(intern!(py, "buffers"), buffers)].into_py_dict(py)).transpose()?;
-    hooks(py).loads.bind(py).call((body,), options.as_ref())
+    hooks(py).unpickler.bind(py).call((source,), options.as_ref())?.call_method0(intern!(py, "load"))
 }

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::malformed;
+use super::{LARGE_BYTES, malformed};
 use crate::fallible::{self, Body};
 use crate::hooks::hooks;
 
@@ -129,6 +129,9 @@ impl<'py> Writer<'py> {
             pairs.iter().try_for_each(|(key, item)| self.write(&key, depth).and_then(|()| self.write(&item, depth)))
         } else {
             let bytes = value.cast_exact::<PyBytes>().ok()?.as_bytes();
+            if bytes.len() >= LARGE_BYTES {
+                return None;
+            }
             self.put(Token::Bytes(bytes.len()))?;
             self.bytes.append(bytes).ok()
         }

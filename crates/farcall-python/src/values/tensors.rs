@@ -9,11 +9,12 @@ use farcall_link::Part;
 use farcall_link::channel::{Arrival, Block};
 use farcall_proto::layout::{self, View};
 use farcall_proto::tensor::{DataType, Descriptor, Device, Dims, span};
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::dlpack;
+use crate::errors::RpcError;
 use crate::fallible::Refused;
 use crate::hooks::hooks;
 
@@ -182,7 +183,7 @@ pub fn rebuild(py: Python<'_>, descriptors: &[Descriptor], blocks: Vec<Arrival>)
                     None => None,
                 };
                 let base =
-                    base.ok_or_else(|| PyRuntimeError::new_err("a channel delivered memory that is no torch tensor"))?;
+                    base.ok_or_else(|| RpcError::new_err("a channel delivered memory that is no torch tensor"))?;
                 let empty = farcall_link::Pool::default().take(0).ok_or(Refused)?;
                 // SAFETY: it has no elements.
                 let like = unsafe { dlpack::make(py, empty, 0, *dtype, &[0], &[1]) }?;

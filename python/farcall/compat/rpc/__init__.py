@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from farcall import _current
 from farcall import rpc as _rpc
+from farcall._base import this_worker
+from farcall._base.errors import RpcError
 from farcall.compat import autograd as _autograd
 from farcall.compat.rpc import api, constants, internal, native, options, rref_proxy, server_process_global_profiler
 from farcall.compat.rpc.api import AllGatherStates
@@ -28,10 +29,11 @@ def _init_rpc_backend(
     rpc_backend_options: Any = None,
 ) -> None:
     """`init_rpc` with a store that the program has opened."""
-    if _current.is_active():
-        raise RuntimeError("RPC is already initialized")
+    if this_worker.is_active():
+        raise RpcError("RPC is already initialized")
     _start_agent(backend, store, name, rank, world_size, rpc_backend_options)
 
 
 def _get_debug_info() -> dict[str, str]:
-    return native._rref_context_get_debug_info() | _current.agent().get_debug_info() | _autograd._get_debug_info()
+    agent: _rpc.RpcAgent = this_worker.agent()
+    return native._rref_context_get_debug_info() | agent.get_debug_info() | _autograd._get_debug_info()

@@ -6,7 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
-from farcall import _current, rpc
+from farcall import rpc
+from farcall._base import this_worker
+from farcall._calling.calls import collecting as _thread_local_var
+from farcall.compat.assignable import give_properties, pickler_setting
+from farcall.compat.futures import wait_all
 from farcall.compat.rpc import constants, internal
 from farcall.compat.rpc.native import *  # noqa: F403
 from farcall.rpc import (
@@ -20,7 +24,6 @@ from farcall.rpc import (
     rpc_sync,
     shutdown,
 )
-from farcall.rpc._calls import collecting as _thread_local_var
 from farcall.serialization._override import overriding_pickler
 
 __all__ = [
@@ -48,13 +51,12 @@ _barrier = rpc.barrier
 _to_worker_info = rpc.get_worker_info
 _use_rpc_pickler = rpc.use_pickler
 _internal_rpc_pickler = internal._internal_rpc_pickler
+give_properties(__name__, _default_pickler=pickler_setting("serializer", _internal_rpc_pickler, overriding_pickler))
 
 
 def __getattr__(name: str) -> Any:
-    if name == "_default_pickler":
-        return overriding_pickler() or _internal_rpc_pickler
     if name == "_ALL_WORKER_NAMES":
-        return {worker.name for worker in _current.agent().get_worker_infos()} if _current.is_active() else set()
+        return {worker.name for worker in this_worker.agent().get_worker_infos()} if this_worker.is_active() else set()
     raise AttributeError(f"module 'torch.distributed.rpc.api' has no attribute {name!r}")
 
 
@@ -69,7 +71,7 @@ class AllGatherStates:
 def _require_initialized(func: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(func)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        _current.agent()
+        this_worker.agent()
         return func(*args, **kwargs)
 
     return checked
@@ -86,4 +88,4 @@ def _wait_all() -> Iterator[None]:
     try:
         yield
     finally:
-        rpc.wait_all(vars(_thread_local_var).pop("future_list"))
+        wait_all(vars(_thread_local_var).pop("future_list"))

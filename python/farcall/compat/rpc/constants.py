@@ -1,9 +1,9 @@
 """Stands in for `torch.distributed.rpc.constants`."""
 
-from farcall.rpc._options import DEFAULT_INIT_METHOD
-from farcall.rpc._options import DEFAULT_THREADS as DEFAULT_NUM_WORKER_THREADS
-from farcall.rpc._options import DEFAULT_TIMEOUT as DEFAULT_RPC_TIMEOUT_SEC
-from farcall.rpc._options import UNSET_TIMEOUT as UNSET_RPC_TIMEOUT
+from farcall._base.defaults import DEFAULT_INIT_METHOD
+from farcall._base.defaults import DEFAULT_THREADS as DEFAULT_NUM_WORKER_THREADS
+from farcall._base.defaults import DEFAULT_TIMEOUT as DEFAULT_RPC_TIMEOUT_SEC
+from farcall._base.defaults import UNSET_TIMEOUT as UNSET_RPC_TIMEOUT
 
 __all__ = [
     "DEFAULT_INIT_METHOD",

@@ -2,14 +2,14 @@
 
 import gc
 
-from farcall import _current
+from farcall._base import this_worker
+from farcall._base.defaults import DEFAULT_INIT_METHOD as _DEFAULT_INIT_METHOD
+from farcall._base.defaults import DEFAULT_THREADS as _DEFAULT_NUM_WORKER_THREADS
+from farcall._base.defaults import DEFAULT_TIMEOUT as _DEFAULT_RPC_TIMEOUT_SEC
+from farcall._base.defaults import UNSET_TIMEOUT as _UNSET_RPC_TIMEOUT
 from farcall.compat.rpc.server_process_global_profiler import RemoteProfilerManager, _retired
 from farcall.rpc import PyRRef, RpcAgent, RpcBackendOptions, WorkerInfo, get_rpc_timeout
 from farcall.rpc._backends import FarcallAgent as TensorPipeAgent
-from farcall.rpc._options import DEFAULT_INIT_METHOD as _DEFAULT_INIT_METHOD
-from farcall.rpc._options import DEFAULT_THREADS as _DEFAULT_NUM_WORKER_THREADS
-from farcall.rpc._options import DEFAULT_TIMEOUT as _DEFAULT_RPC_TIMEOUT_SEC
-from farcall.rpc._options import UNSET_TIMEOUT as _UNSET_RPC_TIMEOUT
 from farcall.rpc._options import TensorPipeRpcBackendOptions as _TensorPipeRpcBackendOptionsBase
 
 __all__ = [
@@ -36,14 +36,14 @@ __all__ = [
     "get_rpc_timeout",
 ]
 
-_get_current_rpc_agent = _current.agent
-_is_current_rpc_agent_set = _current.is_active
-_set_and_start_rpc_agent = _current.activate
+_get_current_rpc_agent = this_worker.agent
+_is_current_rpc_agent_set = this_worker.is_active
+_set_and_start_rpc_agent = this_worker.activate
 _enable_server_process_global_profiler = _disable_server_process_global_profiler = enable_gil_profiling = _retired
 
 
 def _set_rpc_timeout(seconds: float) -> None:
-    _current.native().timeout = seconds
+    this_worker.native().timeout = seconds
 
 
 def _delete_all_user_and_unforked_owner_rrefs() -> None:
@@ -52,7 +52,7 @@ def _delete_all_user_and_unforked_owner_rrefs() -> None:
 
 
 def _rref_context_get_debug_info() -> dict[str, str]:
-    status = _current.agent()._status()
+    status = this_worker.agent()._status()
     counts = {
         "num_owner_rrefs": status["refs"]["shared"],
         "num_forks": status["refs"]["holders"],

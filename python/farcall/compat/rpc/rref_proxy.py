@@ -1,5 +1,5 @@
 """Stands in for `torch.distributed.rpc.rref_proxy`."""
 
-from farcall.rpc._rref import RRefProxy
+from farcall._calling.references import RRefProxy
 
 __all__ = ["RRefProxy"]

@@ -1,0 +1,50 @@
+"""The agent of this process. torch's API has one, so this is the package's only global state about a group."""
+
+from typing import Any
+
+from farcall import _native
+from farcall._base.errors import RpcError
+
+__all__ = ["activate", "agent", "deactivate", "is_active", "native"]
+
+# A `farcall.rpc.RpcAgent`, but a backend written for torch may return any object. That fails at its first call.
+_agent: Any = None
+_core: _native.Agent | None = None
+
+_NOT_INITIALIZED = (
+    "RPC has not been initialized in this process. Current RPC agent is not set! "
+    "Did you initialize the RPC framework with init_rpc, and not shut it down or fork since?"
+)
+
+
+def activate(new: object) -> None:
+    """Make `new` the process's agent, and let its requests run."""
+    global _agent, _core
+    _agent, _core = new, getattr(new, "_core", None)
+    if _core is not None:
+        _core.serve()
+
+
+def deactivate(old: object) -> bool:
+    """Returns whether `old` was still the process's agent."""
+    global _agent, _core
+    if _agent is not old:
+        return False
+    _agent = _core = None
+    return True
+
+
+def is_active() -> bool:
+    return _agent is not None
+
+
+def agent() -> Any:
+    if _agent is None:
+        raise RpcError(_NOT_INITIALIZED)
+    return _agent
+
+
+def native() -> _native.Agent:
+    if _core is None:
+        raise RpcError(f"the backend returned a {type(agent()).__name__}, which is not a farcall.rpc.RpcAgent")
+    return _core

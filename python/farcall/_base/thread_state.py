@@ -1,0 +1,65 @@
+"""The state that torch keeps for each thread, which one call must not leave to the next."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+
+from farcall import _native
+from farcall._base import streams
+from farcall._torch import threads
+
+__all__ = ["PROBES", "clean", "set_aside"]
+
+# Each is true if a function has left something behind in its thread. The native module asks after every call.
+PROBES = (
+    threads.is_any_autocast_enabled,
+    threads.count_function_modes,
+    threads.count_dispatch_modes,
+)
+
+_AUTOCAST_DTYPES = {"cpu": torch.bfloat16}
+
+
+def clean() -> None:
+    if threads.count_function_modes():
+        torch.set_default_device(None)
+    in_inference = torch.is_inference_mode_enabled()
+    restore = set_aside()
+    if in_inference:
+        # Inference mode can be left only through a guard, which brings it back when it is dropped.
+        _native.leak(restore)
+
+
+def set_aside() -> Callable[[], None]:
+    """Clean this thread's state, and return a function that puts it back."""
+    undo = ExitStack()
+    undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+    while threads.count_function_modes():
+        undo.callback(threads.push_function_mode, threads.pop_function_mode())
+    while threads.count_dispatch_modes():
+        undo.callback(threads.push_dispatch_mode, threads.pop_dispatch_mode(None))
+    if threads.is_any_autocast_enabled():
+        _set_aside_autocast(undo)
+    if torch.is_inference_mode_enabled():
+        undo.enter_context(torch.inference_mode(False))
+    if streams.has_strayed():
+        undo.callback(streams.carry())
+        streams.return_to_defaults()
+    torch.set_grad_enabled(True)
+    return undo.close
+
+
+def _set_aside_autocast(undo: ExitStack) -> None:
+    accelerator = torch.accelerator.current_accelerator()
+    for kind in {"cpu", "cuda", accelerator.type if accelerator else "cpu"}:
+        if torch.is_autocast_enabled(kind):
+            undo.callback(torch.set_autocast_enabled, kind, True)
+            undo.callback(torch.set_autocast_dtype, kind, torch.get_autocast_dtype(kind))
+            torch.set_autocast_enabled(kind, False)
+            torch.set_autocast_dtype(kind, _AUTOCAST_DTYPES.get(kind, torch.float16))
+    # While the depth is above zero, later blocks would reuse casts of weights that have changed since.
+    torch.autocast_increment_nesting()
+    while torch.autocast_decrement_nesting() > 0:
+        undo.callback(torch.autocast_increment_nesting)
+    torch.clear_autocast_cache()

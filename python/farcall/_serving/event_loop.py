@@ -1,0 +1,130 @@
+"""The event loop that a worker's `async def` handlers share."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Future as Scheduled
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar, TypeVarTuple, cast
+
+import torch
+
+from farcall import _native
+from farcall._base.thread_state import set_aside
+from farcall._serving.watchdog import Watchdog
+from farcall.autograd._carrying import carried
+
+__all__ = ["event_loop", "stop_event_loop"]
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+_loop: "_Loop | None" = None
+_loop_lock = threading.Lock()
+
+
+class _Isolated(Coroutine[Any, Any, Any]):
+    """Runs a coroutine with an autograd context and thread state of its own, although it shares its thread.
+
+    It starts with the context and the grad mode of the code that made it.
+    """
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any], name: str, watchdog: Watchdog) -> None:
+        self._coroutine, self._context = coroutine, _native.current_context()
+        self._name, self._watchdog = name, watchdog
+        self._restore: Callable[[], object] = partial(torch.set_grad_enabled, torch.is_grad_enabled())
+
+    def _step(self, resume: Callable[..., Any], *arguments: Any) -> Any:
+        _native.set_current_context(self._context)
+        self._restore()
+        torch.init_num_threads()
+        self._watchdog.begin(self._name)
+        try:
+            return resume(*arguments)
+        finally:
+            self._watchdog.step = None
+            self._context, self._restore = _native.current_context(), set_aside()
+            _native.set_current_context(None)
+
+    def send(self, value: Any) -> Any:
+        return self._step(self._coroutine.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._step(self._coroutine.throw, *error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        raise TypeError("only a task can drive this coroutine")
+
+
+class _Loop:
+    """Whatever a handler starts here, as `gather` and `to_thread` do, carries its autograd context."""
+
+    def __init__(self) -> None:
+        self.is_ending = False
+        # Of the program's own kind: under uvloop's policy, no other can start a subprocess.
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_task_factory(self._make_task)
+        self._run_in_executor = self._loop.run_in_executor
+        self._loop.run_in_executor = self._carry_to_executor  # type: ignore[method-assign]
+        thread = threading.Thread(target=self._serve, name="farcall-asyncio", daemon=True)
+        self._watchdog = Watchdog(thread)
+        thread.start()
+
+    def submit(self, coroutine: Coroutine[Any, Any, None], name: str) -> Scheduled[None]:
+        """Start a task from any thread. `name` is what the log calls it."""
+        return asyncio.run_coroutine_threadsafe(_Isolated(coroutine, name, self._watchdog), self._loop)
+
+    def end(self) -> None:
+        self.is_ending = True
+        self._watchdog.stop()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _make_task(self, loop: Any, coroutine: Any, **options: Any) -> "asyncio.Task[Any]":
+        if not isinstance(coroutine, _Isolated):
+            coroutine = _Isolated(coroutine, getattr(coroutine, "__qualname__", "a task"), self._watchdog)
+        return asyncio.Task(coroutine, loop=loop, **options)
+
+    def _carry_to_executor(self, executor: Executor | None, func: Callable[[*Ts], T], *args: *Ts) -> asyncio.Future[T]:
+        # Any other kind of executor may have to pickle the function, and a context cannot go along.
+        if executor is None or isinstance(executor, ThreadPoolExecutor):
+            func = cast(Any, carried(func))
+        return self._run_in_executor(executor, func, *args)
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop):
+            while True:
+                # asyncio lets these two out of any task. They also stay in that task, for the handler that awaits it.
+                with suppress(SystemExit, KeyboardInterrupt):
+                    return self._loop.run_forever()
+
+
+def event_loop() -> _Loop:
+    """The loop, started for the first handler."""
+    global _loop
+    with _loop_lock:
+        if _loop is None:
+            _loop = _Loop()
+        return _loop
+
+
+def stop_event_loop() -> None:
+    """End the loop, which cancels the handlers that still run."""
+    global _loop
+    with _loop_lock:
+        loop, _loop = _loop, None
+    if loop is not None:
+        loop.end()
+
+
+def _forget_in_child() -> None:
+    global _loop, _loop_lock
+    _loop, _loop_lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

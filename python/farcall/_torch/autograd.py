@@ -1,0 +1,48 @@
+"""What distributed autograd needs. No context is entered unless all of it is there."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from farcall._torch.lookup import Missing, field, find, method
+
+__all__ = [
+    "FEATURE",
+    "LeafNode",
+    "current_graph_task",
+    "engine",
+    "is_multithreading_enabled",
+    "link_without_gil",
+    "node_class",
+    "post_accumulate_hooks",
+    "sequence_number",
+    "set_multithreading_enabled",
+    "set_sequence_number",
+    "wrap_engine_entry",
+]
+
+FEATURE = "distributed autograd"
+
+engine = find("torch.autograd.Variable._execution_engine", FEATURE)
+current_graph_task = find("torch._C._current_graph_task_id", FEATURE)
+is_multithreading_enabled = find("torch._C._is_multithreading_enabled", FEATURE)
+set_multithreading_enabled = find("torch._C._set_multithreading_enabled", FEATURE)
+post_accumulate_hooks = field("torch.Tensor._post_accumulate_grad_hooks", FEATURE)
+
+LeafNode = find("torch._C._functions.AccumulateGrad", FEATURE)
+sequence_number = method("torch._C._functions.AccumulateGrad._sequence_nr", FEATURE)
+set_sequence_number = method("torch._C._functions.AccumulateGrad._set_sequence_nr", FEATURE)
+# The class of the nodes that an autograd `Function` makes.
+node_class = field("torch.autograd.Function._backward_cls", FEATURE)
+
+_UndefinedGrad = find("torch._C._functions.UndefinedGrad", FEATURE)
+# Gives a tensor whose node follows that of its argument.
+link_without_gil = _UndefinedGrad if isinstance(_UndefinedGrad, Missing) else _UndefinedGrad()
+
+find("torch.autograd._engine_run_backward", FEATURE)
+
+
+def wrap_engine_entry(wrap: Callable[[Callable[..., Any]], Any]) -> None:
+    """Replace the function through which `torch.autograd.backward` and `torch.autograd.grad` start a pass."""
+    torch.autograd._engine_run_backward = wrap(torch.autograd._engine_run_backward)

@@ -1,0 +1,44 @@
+"""What sending compiled code needs. Nothing here imports torch's compiler, which takes seconds."""
+
+import inspect
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from farcall._torch.lookup import field, find
+
+__all__ = ["is_operator", "load_script", "reduce_compiled"]
+
+_COMPILED = "sending what torch.compile returns"
+
+load_script = find("torch.jit._serialization.load", "receiving TorchScript")
+_OPERATORS = [find(f"torch._ops.{name}", "sending torch.ops") for name in ("OpOverload", "OpOverloadPacket")]
+_is_dynamic = field("torch._dynamo.eval_frame.OptimizeContext._dynamic", _COMPILED)
+
+
+def is_operator(value: object) -> bool:
+    """Whether `value` is one of `torch.ops`, where its text is its path."""
+    return any(kind in _OPERATORS for kind in type(value).__mro__)
+
+
+def reduce_compiled(function: FunctionType) -> Any:
+    """How to make again what `torch.compile` or `torch.compiler.disable` returned, or NotImplemented for any other."""
+    marks = vars(function)
+    # A decorator above those copies their marks to a function of its own.
+    if marks.get("_torchdynamo_wrapper_id") != id(function):
+        return NotImplemented
+    original = marks["_torchdynamo_orig_callable"]
+    if marks.get("_torchdynamo_disable"):
+        return torch.compiler.disable, (original, marks.get("_torchdynamo_disable_recursive", True))
+    context = inspect.getclosurevars(function).nonlocals["self"]
+    # The context's own pickle forgets these options.
+    options = {"dynamic": _is_dynamic(context), "compiler_config": context.compiler_config}
+    if hasattr(context, "fullgraph"):
+        options["fullgraph"] = context.fullgraph
+    kind, arguments, _ = context.__reduce__()
+    return _compile, (kind, arguments, options, original)
+
+
+def _compile(kind: Any, arguments: tuple[Any, ...], options: dict[str, Any], original: object) -> Any:
+    return kind(*arguments, **options)(original)

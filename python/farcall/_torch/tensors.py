@@ -1,0 +1,47 @@
+"""What sending tensors needs."""
+
+import torch
+
+from farcall._torch.lookup import field, find, method, optional
+
+__all__ = [
+    "from_dlpack",
+    "is_zero_tensor",
+    "make_subclass",
+    "map_only",
+    "negative_view",
+    "open_shared_descriptor",
+    "open_shared_file",
+    "quantized_per_channel",
+    "quantized_per_tensor",
+    "share_by_descriptor",
+    "share_by_file",
+    "sparse_indices",
+    "sparse_values",
+    "storage_identity",
+    "without_subclass_functions",
+]
+
+from_dlpack = optional("torch._C._from_dlpack", "receiving tensors at full speed", torch.from_dlpack)
+is_zero_tensor = optional("torch.Tensor._is_zerotensor", "sending zeros that have no storage", lambda tensor: False)
+negative_view = find("torch._neg_view", "sending negated views")
+storage_identity = field("torch.UntypedStorage._cdata", "sending tensors of an accelerator")
+map_only = find("torch.utils._pytree.tree_map_only", "RemoteModule on an accelerator")
+
+_SUBCLASSES = "sending parameters, and tensors with a subclass or attributes"
+make_subclass = find("torch.Tensor._make_subclass", _SUBCLASSES)
+without_subclass_functions = find("torch._C.DisableTorchFunctionSubclass", _SUBCLASSES)
+
+_SPARSE = "sending sparse tensors"
+sparse_indices = method("torch.Tensor._indices", _SPARSE)
+sparse_values = method("torch.Tensor._values", _SPARSE)
+
+_QUANTIZED = "sending quantized tensors"
+quantized_per_tensor = find("torch._make_per_tensor_quantized_tensor", _QUANTIZED)
+quantized_per_channel = find("torch._make_per_channel_quantized_tensor", _QUANTIZED)
+
+_SHARED = "SharedMemoryPickler"
+share_by_file = method("torch.UntypedStorage._share_filename_cpu_", _SHARED)
+share_by_descriptor = method("torch.UntypedStorage._share_fd_cpu_", _SHARED)
+open_shared_file = find("torch.UntypedStorage._new_shared_filename_cpu", _SHARED)
+open_shared_descriptor = find("torch.UntypedStorage._new_shared_fd_cpu", _SHARED)

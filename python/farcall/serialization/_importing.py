@@ -1,0 +1,59 @@
+"""Imports what a message names.
+
+Python locks each module while it loads, but takes a submodule's lock before its package's. Two threads that import
+different parts of one package then meet halfway, and one of them sees a module that is half loaded.
+"""
+
+import io
+import itertools
+import os
+import pickle
+import threading
+from contextlib import suppress
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from farcall import _native
+
+__all__ = ["MessageUnpickler", "Unpickler", "import_in_turn", "loads"]
+
+# Seconds. An import that makes a call may need this worker to import more of the same package meanwhile.
+_PATIENCE = 30
+_turns: dict[str, threading.RLock] = {}
+os.register_at_fork(after_in_child=_turns.clear)
+
+
+def import_in_turn(name: str) -> ModuleType:
+    """Import a module after each package above it, and while no other thread here imports from that package."""
+    turn = _turns.setdefault(name.partition(".")[0], threading.RLock())
+    has_turn = turn.acquire(timeout=_PATIENCE)
+    try:
+        for package in list(itertools.accumulate(name.split("."), "{}.{}".format))[:-1]:
+            # A module may have been put in `sys.modules` with nothing above it.
+            with suppress(ModuleNotFoundError):
+                import_module(package)
+        return import_module(name)
+    finally:
+        if has_turn:
+            turn.release()
+
+
+class MessageUnpickler(pickle.Unpickler):
+    """For farcall's own pickles."""
+
+    find_class = staticmethod(_native.find_global)
+
+
+class Unpickler(pickle.Unpickler):
+    """For any pickler's, whose protocol may have the names of Python 2."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return _native.find_global(module, name)
+        except (ModuleNotFoundError, AttributeError):
+            return super().find_class(module, name)
+
+
+def loads(data: bytes) -> Any:
+    return MessageUnpickler(io.BytesIO(data)).load()
