@@ -1,5 +1,6 @@
 """How an exception crosses to the caller. It keeps its type, fields and text, and gains the callee's traceback."""
 
+import inspect
 import logging
 import reprlib
 import traceback
@@ -9,7 +10,13 @@ from typing import Any
 import torch
 
 from farcall.serialization._by_value import ByValuePickler, dumps
-from farcall.serialization._exception_fields import arguments_of, copy_as, reduce_by_fields, set_arguments
+from farcall.serialization._exception_fields import (
+    arguments_of,
+    copy_as,
+    reduce_by_fields,
+    reduce_exception,
+    set_arguments,
+)
 from farcall.serialization._exception_text import added_text, original_kind, own_text, with_text
 from farcall.serialization._importing import loads
 
@@ -20,6 +27,10 @@ _log = logging.getLogger("farcall")
 _LONGEST_DESCRIPTION = 1 << 16
 # torch raises a plain RuntimeError when host memory is refused, which only its text tells apart.
 _HOST_ALLOCATORS = ("DefaultCPUAllocator: ", "std::bad_alloc")
+# torch cannot rebuild such an exception, and programs look for the words with which it begins to say so.
+_REBUILT = (
+    "(Original exception on remote side was rebuilt from its fields, since its constructor takes other arguments)"
+)
 
 
 def is_shortage(error: BaseException) -> bool:
@@ -104,11 +115,24 @@ def rebuild(description: str, pickled: bytes) -> Exception:
     try:
         error, arguments, text = loads(pickled)
         set_arguments(error, tuple(arguments))
+        if _defies_its_constructor(error):
+            description += f"\n{_REBUILT}"
         return with_text(error, text, description, keep=(ValueError, TypeError, RuntimeError))
     except Exception as problem:
         if is_shortage(problem):
             raise
         return RuntimeError(f"Original exception on remote side was lost in pickling ({problem!r}). {description}")
+
+
+def _defies_its_constructor(error: BaseException) -> bool:
+    constructor = vars(next(base for base in type(error).__mro__ if "__init__" in vars(base)))["__init__"]
+    if not inspect.isfunction(constructor) or reduce_exception(error) is NotImplemented:
+        return False
+    try:
+        inspect.signature(constructor).bind(error, *arguments_of(error))
+    except TypeError:
+        return True
+    return False
 
 
 def as_runtime_error(error: BaseException, heading: str) -> Exception:
