@@ -42,8 +42,6 @@ def check_core():
     """The names that need nothing but `import torch`."""
     import torch
 
-    import farcall
-
     check_alias("torch.distributed.rpc", "farcall.compat.rpc")
     for name in SUBMODULES.split():
         check_alias(f"torch.distributed.rpc.{name}", f"farcall.compat.rpc.{name}")
