@@ -57,6 +57,7 @@ def connect() -> None:
             new_pickler=_pickling.new_pickler,
             unpickler=_importing.MessageUnpickler,
             import_module=_importing.import_in_turn,
+            importing=_importing.IMPORTING,
             reduce_exception=reduce_exception,
             reducers=_pickling.REDUCERS,
             table=_table_stand_in,

@@ -75,6 +75,20 @@ def test_callbacks_may_wait_for_their_own_and_each_others_futures(caller, finish
         assert torch.futures.wait_all(chained) == [3, 3, 3]
 
 
+def test_a_callback_that_waits_for_the_caller_of_wait_all_holds_it_up_only_for_a_while(caller):
+    @caller.do
+    def _():
+        farcall.compat.futures._PATIENCE = 0.05
+        future, waited = rpc.rpc_async("w1", stall), threading.Event()
+        chained = future.then(lambda _: waited.wait(DEADLINE))
+        post("resume")
+        future.wait()
+        for finish in FINISHES.values():
+            finish([future])
+        waited.set()
+        assert chained.wait()
+
+
 def test_a_failure_ends_torchs_waits_without_the_callbacks(caller):
     @caller.do
     def _():

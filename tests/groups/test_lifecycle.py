@@ -179,8 +179,9 @@ def test_graceful_shutdown_waits_for_nested_calls_and_callbacks(cluster, transpo
     assert [worker.result() for worker in workers] == [""] * 3
 
 
-def test_any_exit_function_can_make_a_call_and_a_child_that_waits_is_let_go(cluster):
-    assert "the last call gave 1" in cluster.run(sys.executable, PROGRAMS / "call_at_exit.py")
+@pytest.mark.parametrize("ending", ["leave", "join"])
+def test_any_exit_function_can_make_a_call_and_a_child_that_waits_is_let_go(cluster, ending):
+    assert "the last call gave 1" in cluster.run(sys.executable, PROGRAMS / "call_at_exit.py", ending)
 
 
 def shut_down_and_probe_the_store():

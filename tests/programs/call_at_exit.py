@@ -2,7 +2,10 @@
 
 import atexit
 import multiprocessing
+import sys
 
+if "join" in sys.argv:
+    atexit.register(lambda: child.join())
 atexit.register(lambda: print("the last call gave", rpc.rpc_sync("child", abs, (-1,))))
 
 from farcall import rpc  # noqa: E402
@@ -13,5 +16,6 @@ def serve():
     rpc.shutdown()
 
 
-multiprocessing.get_context("fork").Process(target=serve).start()
+child = multiprocessing.get_context("fork").Process(target=serve)
+child.start()
 rpc.init_rpc("parent", rank=0, world_size=2)

@@ -41,6 +41,7 @@ async def calls() -> None:
 
     reference = rpc.remote("w", Counter)
     assert_type(reference, rpc.PyRRef[Counter])
+    assert_type(reference, rpc.RRef[Counter])
     assert_type(reference.to_here(), Counter)
     assert_type(await rpc.remote("w", awaited), bytes)
     assert_type(rpc.RRef(1).local_value(), int)

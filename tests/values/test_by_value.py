@@ -5,13 +5,14 @@ import gc
 import importlib
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import pytest
 import torch
 from torch.distributed import autograd, rpc
 
-from harness import echo, shut_down
+from harness import echo, shut_down, wait_for
 
 made = []
 
@@ -93,8 +94,8 @@ def count_graphs():
     return len(graphs)
 
 
-def triple(x: torch.Tensor) -> torch.Tensor:
-    return x * 3
+def triple(x: torch.Tensor, factor: int = 3) -> torch.Tensor:
+    return x * factor
 
 
 def breaks_the_graph(x):
@@ -129,6 +130,7 @@ def test_torchscript_can_be_called_and_passes_gradients_back(caller):
             assert autograd.get_gradients(context)[x].tolist() == [3, 3]
         traced = torch.jit._trace.trace(torch.nn.ReLU(), torch.ones(1))
         assert rpc.rpc_sync("w1", traced, (-torch.ones(1),)) == 0
+        assert rpc.rpc_sync("w1", torch.jit._script.script(torch.nn.ReLU()).forward, (-torch.ones(1),)) == 0
 
 
 DOWNLOADED = """
@@ -196,3 +198,27 @@ def test_calls_that_import_one_package_at_once_all_succeed(cluster, tmp_path, as
     for part, worker in enumerate(callers):
         worker.start(call, part)
     assert [worker.result() for worker in callers] == [True, True]
+
+
+def test_a_call_waits_for_a_package_that_has_loaded_its_part_but_not_ended(cluster, tmp_path):
+    (tmp_path / "scaled").mkdir()
+    (tmp_path / "scaled" / "part.py").write_text("import scaled\ndef scale(): return scaled.SCALE")
+    (tmp_path / "scaled" / "__init__.py").write_text(
+        "from . import part\n"
+        "from harness import post, status, until\n"
+        "if __import__('farcall').rpc.get_worker_info().id == 1:\n"
+        "    post('halfway')\n"
+        "    until(lambda: len(status()['running']) == 2)\n"
+        "SCALE = 2"
+    )
+    workers = cluster.group(2)
+    for worker in workers:
+        worker.do(lambda: sys.path.insert(0, str(tmp_path)))
+
+    @workers[0].do
+    def _():
+        scale = importlib.import_module("scaled.part").scale
+        first = rpc.rpc_async("w1", scale)
+        wait_for("halfway")
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(rpc.rpc_sync, "w1", scale).result() == first.wait() == 2

@@ -3,11 +3,13 @@
 import asyncio
 import calendar
 import configparser
+import copy
 import dataclasses
 import email.errors
 import http.client
 import io
 import json
+import pickle
 import smtplib
 import ssl
 import subprocess
@@ -41,6 +43,16 @@ class Declined(Exception):
 @dataclasses.dataclass(frozen=True)
 class Frozen(Exception):
     status: int
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class FrozenWithSlots(Exception):
+    status: int = 0
+
+
+def noted(error):
+    error.add_note("a note")
+    return error
 
 
 class Slotted(Exception):
@@ -103,6 +115,9 @@ REQUEST = httpx.Request("GET", "http://localhost/")
 CASES = [
     (lambda: throw(Declined(429, why="full")), lambda e: e.status),
     (lambda: throw(Frozen(429)), lambda e: e.status),
+    (lambda: throw(FrozenWithSlots(status=429)), lambda e: e.status),
+    (lambda: throw(ValueError("Bad.\n\nOn line 3")), lambda e: e.args),
+    (lambda: throw(KeyError("Bad.\n\nOn line 3")), lambda e: e.args),
     (lambda: throw(Slotted(429, None)), lambda e: (e.status, e.hint)),
     (lambda: throw(Final(429, why="full")), lambda e: e.status),
     (lambda: throw(Sealed(429, why="full")), lambda e: e.status),
@@ -157,6 +172,9 @@ def check_every_case():
             caught(rpc.remote("w1", run_case, (index,)).to_here),
             caught(rpc.rpc_sync, "w1", rpc.rpc_sync, ("w0", run_case, (index,))),
         ]
+        arrived.append(caught(rpc.rpc_async("w1", run_case, (index,)).then(rpc.Future.wait).wait))
+        for error in (pickle.loads(pickle.dumps(arrived[0])), copy.copy(arrived[0])):
+            assert (read(error), str(error)) == (read(original), str(arrived[0]))
         for error in arrived:
             assert isinstance(error, type(original)), (type(original), str(error))
             assert read(error) == read(original)
@@ -166,6 +184,13 @@ def check_every_case():
 
 def test_an_exception_keeps_its_type_fields_and_text(caller):
     caller.do(check_every_case)
+
+
+def test_notes_arrive_although_a_classs_own_pickle_drops_them(caller):
+    @caller.do
+    def _():
+        error = caught(rpc.rpc_sync, "w1", lambda: throw(noted(json.JSONDecodeError("bad", "{", 1))))
+        assert error.__notes__ == ["a note"]
 
 
 def test_an_exception_is_a_value_like_any_other(caller):
@@ -188,6 +213,8 @@ def test_a_field_that_cannot_be_pickled_arrives_as_its_repr(caller):
         assert (type(error), error.status, error.args[0]) == (Declined, 429, "429, since full")
         assert "lock" in error.lock
         assert "lock" in error.args[1]
+        invalid = caught(rpc.rpc_sync, "w1", lambda: Model(size=threading.Lock()))
+        assert [detail["loc"] for detail in invalid.errors()] == [("size",)]
 
 
 def raise_group():

@@ -100,6 +100,62 @@ def test_what_the_caller_has_redefined_travels_by_value(workers):
     workers[1].do(cell, 'assert (later(), where(), Probe().where()) == (1, "w1", "w1")')
 
 
+def test_a_class_follows_what_its_sender_has_assigned_since_and_keeps_the_rest(workers):
+    workers[0].do(
+        cell,
+        """
+        rate = 1
+        def act(): return "old"
+        class Net:
+            calls, width = 0, 8
+            def run(self):
+                Net.calls += 1
+                return Net.calls, self.width, rate, act()
+        assert rpc.rpc_sync("w1", Net().run) == (1, 8, 1, "old")
+        def act(): return "new"
+        assert rpc.rpc_sync("w1", Net().run) == (2, 8, 1, "new")
+        rate, Net.width = 2, 16
+        assert rpc.rpc_sync("w1", Net().run) == (3, 16, 2, "new")
+        """,
+    )
+
+
+def test_a_callee_that_defines_a_name_late_uses_its_own_from_then_on(workers):
+    source = "def late(): return place"
+    workers[0].do(cell, f"{source}\nassert rpc.rpc_sync('w1', late) == 'w0'")
+    workers[1].do(cell, source)
+    workers[0].do(cell, "assert rpc.rpc_sync('w1', late) == 'w1'")
+    workers[1].do(cell, "assert late() == 'w1'")
+
+
+def test_what_the_standard_library_makes_of_definitions_travels_with_them(workers):
+    workers[0].do(
+        cell,
+        """
+        import enum, functools, typing
+        Id, T, P = typing.NewType("Id", int), typing.TypeVar("T", bound=int), typing.ParamSpec("P")
+        class Base:
+            def __init_subclass__(cls, *, version):
+                super().__init_subclass__()
+                cls.version = version
+        class Box(Base, typing.Generic[T], version=3):
+            @functools.cached_property
+            def size(self): return Id(4)
+        class Planet(enum.Enum):
+            EARTH = 6, 1
+            def __init__(self, mass, moons): self.moons = moons
+        @functools.singledispatch
+        def show(value): return "other"
+        @show.register
+        def _(value: int): return "int"
+        def look(box: Box[T], apply: typing.Callable[P, Id]):
+            return box.version, box.size, isinstance(box, Base), Planet.EARTH.moons, apply(1), apply("")
+        assert rpc.rpc_sync("w1", look, (Box(), show)) == (3, 4, True, 1, "int", "other")
+        assert rpc.rpc_sync("w1", lambda box: box, (Box(),)).size == 4
+        """,
+    )
+
+
 def test_results_and_exceptions_of_classes_that_the_caller_lacks_arrive(workers):
     workers[1].do(
         cell,

@@ -110,6 +110,17 @@ def test_an_assigned_pickler_class_serves_calls_and_results(caller, kind):
         assert rpc.rpc_sync("w0", echo, (range(1),)) == range(1)
 
 
+class Unchanged(pickle.Pickler):
+    pass
+
+
+def test_an_assigned_pickler_that_sends_only_names_leaves_other_code_to_the_default(caller):
+    @caller.do
+    def _():
+        with mock.patch.object(rpc.internal, "_pickler", Unchanged):
+            assert rpc.rpc_sync("w1", lambda: 7) == 7
+
+
 def test_an_assigned_default_pickler_stands_below_those_of_blocks(caller):
     @caller.do
     def _():

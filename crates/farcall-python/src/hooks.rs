@@ -3,7 +3,7 @@
 use pyo3::panic::PanicException;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyFrozenSet, PySet, PyString, PyTuple, PyType};
+use pyo3::types::{PyDict, PyFrozenSet, PyList, PySet, PyString, PyTuple, PyType};
 
 /// One of torch's global flags: the dict that holds it, and its name.
 #[derive(FromPyObject)]
@@ -44,6 +44,7 @@ pub struct Hooks {
     pub new_pickler: Py<PyAny>,
     pub unpickler: Py<PyAny>,
     pub import_module: Py<PyAny>,
+    pub importing: Py<PyList>,
     pub reduce_exception: Py<PyAny>,
     pub reducers: Py<PyDict>,
     pub table: Py<PyAny>,

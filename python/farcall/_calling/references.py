@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
 
 import torch
 
@@ -96,8 +96,7 @@ class PyRRef(Generic[T]):
         return self._watch_existence().done()
 
     def result(self) -> T:
-        """What `to_here()` gives, for a reference that is done. On an event loop, `await` it instead."""
-        self._watch_existence().result()
+        """`to_here()`, under the name that futures have. On an event loop, `await` the reference instead."""
         return self.to_here()
 
     def exception(self) -> Exception | None:
@@ -208,10 +207,15 @@ class PyRRef(Generic[T]):
             return self._creation
 
 
-class RRef(PyRRef[T]):
-    """The name under which programs make references: `RRef(value)`."""
+if TYPE_CHECKING:
+    # Programs annotate any reference with this name, also what `remote` returns.
+    RRef = PyRRef
+else:
 
-    __slots__ = ()
+    class RRef(PyRRef[T]):
+        """The name under which programs make references: `RRef(value)`."""
+
+        __slots__ = ()
 
 
 @dataclass

@@ -82,11 +82,19 @@ def collect(futures: list[StockFuture[Any]], value: list[StockFuture[Any]]) -> S
         with lock:
             last = index in left and (len(left) == 1 or failure is not None)
             left.difference_update(list(left) if last else [index])
+        if last and failure is None:
+            collected._set_result(value, None)
+        elif last:
+            collected.set_exception(failure)
+            for future, notice in zip(futures, notices, strict=True):
+                if isinstance(future, Future):
+                    unwatch(future, notice)
         if last:
-            collected._set_result(value, None) if failure is None else collected.set_exception(failure)
+            notices.clear()
 
-    for index, future in enumerate(futures):
-        watch(future, partial(count, index))
+    notices = [partial(count, index) for index in range(len(futures))]
+    for future, notice in zip(futures, list(notices), strict=True):
+        watch(future, notice)
     return collected
 
 

@@ -93,7 +93,7 @@ class _Loop:
     def _carry_to_executor(self, executor: Executor | None, func: Callable[[*Ts], T], *args: *Ts) -> asyncio.Future[T]:
         # Any other kind of executor may have to pickle the function, and a context cannot go along.
         if executor is None or isinstance(executor, ThreadPoolExecutor):
-            func = cast(Any, carried(func))
+            func = cast(Any, partial(_with_thread_pools, carried(func)))
         return self._run_in_executor(executor, func, *args)
 
     def _serve(self) -> None:
@@ -102,6 +102,11 @@ class _Loop:
                 # asyncio lets these two out of any task. They also stay in that task, for the handler that awaits it.
                 with suppress(SystemExit, KeyboardInterrupt):
                     return self._loop.run_forever()
+
+
+def _with_thread_pools(function: Callable[..., T], *args: object) -> T:
+    torch.init_num_threads()
+    return function(*args)
 
 
 def event_loop() -> _Loop:

@@ -8,11 +8,24 @@ import torch
 
 from farcall._torch.lookup import field, find
 
-__all__ = ["is_operator", "load_script", "reduce_compiled"]
+__all__ = [
+    "ScriptFunction",
+    "ScriptMethod",
+    "ScriptModule",
+    "is_operator",
+    "load_script",
+    "reduce_compiled",
+    "wrap_script_module",
+]
 
 _COMPILED = "sending what torch.compile returns"
+_SCRIPTS = "sending TorchScript"
 
-load_script = find("torch.jit._serialization.load", "receiving TorchScript")
+ScriptFunction = find("torch._C.ScriptFunction", _SCRIPTS)
+ScriptMethod = find("torch._C.ScriptMethod", _SCRIPTS)
+ScriptModule = find("torch.jit._script.ScriptModule", _SCRIPTS)
+load_script = find("torch.jit._serialization.load", _SCRIPTS)
+wrap_script_module = find("torch.jit._recursive.wrap_cpp_module", _SCRIPTS)
 _OPERATORS = [find(f"torch._ops.{name}", "sending torch.ops") for name in ("OpOverload", "OpOverloadPacket")]
 _is_dynamic = field("torch._dynamo.eval_frame.OptimizeContext._dynamic", _COMPILED)
 

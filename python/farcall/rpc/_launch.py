@@ -107,10 +107,10 @@ class _NotebookPickler(ByValuePickler):
         super().__init__(file)
         self.definitions: dict[str, object] = {}
 
-    def shares_main(self, definition: Any) -> bool:
+    def _reduce_in_main(self, definition: Any) -> Any:
         if is_named_in_main(definition):
             self.definitions[definition.__qualname__] = definition
-        return False
+        return self.by_value(definition)
 
 
 def _pack(job: _Job) -> bytes:

@@ -5,11 +5,10 @@ import io
 import pkgutil
 import sys
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
-import torch
 from cloudpickle.cloudpickle import _PICKLE_BY_VALUE_MODULES, _dynamic_class_reduce
 
 from farcall import _native
@@ -17,8 +16,9 @@ from farcall._torch.compiled import is_operator, reduce_compiled
 from farcall.serialization._classes import made_once
 from farcall.serialization._exception_fields import reduce_exception
 from farcall.serialization._importing import import_in_turn
-from farcall.serialization._main import DEFINITION, CachedFunction, is_named_in_main, is_of_main
-from farcall.serialization._scripts import reduce_script_function, reduce_script_module
+from farcall.serialization._main import DEFINITION, CachedFunction, is_named_in_main, is_of_main, unless_defined
+from farcall.serialization._scripts import reduce_script
+from farcall.serialization._standard import TYPE_NAMES, reduce_decorated, reduce_type_name
 
 __all__ = ["BY_VALUE_MODULES", "PROTOCOL", "ByValuePickler", "dumps"]
 
@@ -33,51 +33,50 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if issubclass(kind, DEFINITION):
-            return self._reduce_definition(value)
+            return self._reduce_in_main(value) if is_of_main(value) else self._reduce_elsewhere(value)
         if issubclass(kind, ModuleType):
             return _reduce_module(value)
         if issubclass(kind, BaseException):
             return reduce_exception(value)
-        if issubclass(kind, torch.ScriptFunction):
-            return reduce_script_function(value)
-        if issubclass(kind, torch.jit.ScriptModule):
-            return reduce_script_module(value)
+        if kind is functools.cached_property:
+            return kind, (value.func,), {"attrname": value.attrname}
+        if kind in TYPE_NAMES and (is_of_main(value) or _is_registered(value.__module__)):
+            return reduce_type_name(value)
         if is_operator(value):
             return pkgutil.resolve_name, (f"torch:ops.{value}",)
-        return NotImplemented
+        return reduce_script(value)
 
-    def shares_main(self, definition: Any) -> bool:
-        """Whether the recipient finds this definition of `__main__` in its own."""
-        return is_named_in_main(definition) and _native.goes_by_name(definition)
-
-    def _reduce_definition(self, value: Any) -> Any:
-        if is_of_main(value) and self.shares_main(value):
+    def _reduce_in_main(self, definition: Any) -> Any:
+        if is_named_in_main(definition) and _native.goes_by_name(definition):
             return NotImplemented
-        if type(value) is CachedFunction:
-            is_importable = not is_of_main(value) and "<" not in value.__qualname__ and _native.goes_by_name(value)
-            return NotImplemented if is_importable else (_cached, (value.__wrapped__, value.cache_parameters()))
-        if not is_of_main(value):
-            reduced = super().reducer_override(value)
-        elif isinstance(value, FunctionType):
-            reduced = self._dynamic_function_reduce(value)
-        else:
-            reduced = _dynamic_class_reduce(value)
-        if reduced is NotImplemented or len(reduced) == 2:
-            return reduced
-        if not isinstance(value, FunctionType):
-            return made_once(value, reduced)
-        compiled = reduce_compiled(value)
-        return reduced if compiled is NotImplemented else compiled
+        return unless_defined(definition, self.by_value(definition))
+
+    def _reduce_elsewhere(self, definition: Any) -> Any:
+        if type(definition) is CachedFunction:
+            has_name = "<" not in definition.__qualname__ and not _is_registered(definition.__module__)
+            return NotImplemented if has_name else self.by_value(definition)
+        reduced = super().reducer_override(definition)
+        # A shorter recipe is for one of Python's own types.
+        return reduced if reduced is NotImplemented or len(reduced) == 2 else self.by_value(definition, reduced)
+
+    def by_value(self, definition: Any, reduced: Any = None) -> Any:
+        """The recipe for a function or class. `reduced` is cloudpickle's, if that is at hand."""
+        if isinstance(definition, type):
+            return made_once(definition, reduced or _dynamic_class_reduce(definition))
+        for reduce in (reduce_decorated, reduce_compiled):
+            if (special := reduce(definition)) is not NotImplemented:
+                return special
+        return reduced or self._dynamic_function_reduce(definition)
 
 
-def _cached(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
+def _is_registered(module: str) -> bool:
+    return any(f"{module}.".startswith(f"{registered}.") for registered in BY_VALUE_MODULES)
 
 
 def _reduce_module(module: ModuleType) -> Any:
     """torch has modules of classes of their own, and some that are only an attribute of another."""
     name = module.__name__
-    if any(f"{name}.".startswith(f"{registered}.") for registered in BY_VALUE_MODULES):
+    if _is_registered(name):
         return NotImplemented
     if name in sys.modules:
         return import_in_turn, (name,)

@@ -6,10 +6,10 @@ from contextlib import suppress
 from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any, NamedTuple, cast
 
-__all__ = ["arguments_of", "copy_as", "reduce_by_fields", "reduce_exception", "set_arguments"]
+__all__ = ["arguments_of", "blank", "copy_as", "fill", "reduce_by_fields", "reduce_exception", "set_arguments"]
 
 _ARGUMENTS: Any = vars(BaseException)["args"]
-_RECIPES = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
+_RECIPES = {"__reduce__", "__reduce_ex__"}
 
 
 class _Fields(NamedTuple):
@@ -46,7 +46,7 @@ def _fields(error: BaseException) -> _Fields:
     return _Fields(arguments_of(error), slots, dict(vars(error)))
 
 
-def _fill(error: BaseException, fields: _Fields) -> None:
+def fill(error: BaseException, fields: _Fields) -> None:
     set_arguments(error, fields.arguments)
     for name, slot in _slots(type(error)):
         if name in fields.slots:
@@ -65,21 +65,21 @@ def _fixed_fields(error: BaseException) -> tuple[Any, ...]:
     return (error.message, error.exceptions) if isinstance(error, BaseExceptionGroup) else ()
 
 
-def _blank(kind: type, fixed: tuple[Any, ...]) -> Exception:
+def blank(kind: type, fixed: tuple[Any, ...]) -> Exception:
     return cast(Exception, _native_base(kind).__new__(kind, *fixed))
 
 
 def copy_as(error: BaseException, kind: type) -> Exception:
     """The same exception as another class of its family."""
     if _native_base(kind).__module__ == "builtins":
-        copy = _blank(kind, _fixed_fields(error))
+        copy = blank(kind, _fixed_fields(error))
     elif kind is type(error):
         # Only an extension's own pickle knows the fields that it hides.
         recipe: Any = error.__reduce__()
         copy = cast(Exception, recipe[0](*recipe[1]))
     else:
         raise TypeError(f"{type(error).__qualname__} is an extension's, and may hide fields")
-    _fill(copy, _fields(error))
+    fill(copy, _fields(error))
     return copy
 
 
@@ -102,7 +102,8 @@ def reduce_exception(error: BaseException) -> Any:
 def reduce_by_fields(error: BaseException, sendable: Callable[[Any], Any] = lambda value: value) -> Any:
     """`sendable` gives what is to travel in place of each field."""
     if _native_base(type(error)).__module__ != "builtins":
-        return NotImplemented
+        recipe: Any = error.__reduce__()
+        return recipe[0], tuple(map(sendable, recipe[1])), *recipe[2:]
     arguments, slots, attributes = _fields(error)
     if isinstance(error, AttributeError):
         # The object that lacks the attribute may be a whole model.
@@ -112,4 +113,4 @@ def reduce_by_fields(error: BaseException, sendable: Callable[[Any], Any] = lamb
         {name: sendable(value) for name, value in slots.items()},
         {name: sendable(value) for name, value in attributes.items()},
     )
-    return _blank, (type(error), _fixed_fields(error)), fields, None, None, _fill
+    return blank, (type(error), _fixed_fields(error)), fields, None, None, fill

@@ -49,9 +49,6 @@ def _formatted(error: BaseException) -> str:
         # Its class has a `__getattr__` that raises something other than AttributeError.
         frames = "".join(traceback.format_tb(error.__traceback__))
         text = f"{frames}{type(error).__qualname__}: {own_text(error)}{added_text(error)}"
-    if isinstance(error, SyntaxError):
-        # It is formatted from its fields, which leaves out what earlier workers have added.
-        text += added_text(error)
     text = text.encode(errors="backslashreplace").decode()
     half = _LONGEST_DESCRIPTION // 2
     return text if len(text) <= _LONGEST_DESCRIPTION else f"{text[:half]}\n...\n{text[-half:]}"
@@ -71,8 +68,9 @@ def describe(error: BaseException, worker: str, function: str) -> tuple[str, byt
     _log.error("%s", description)
     for kind in (ByValuePickler, _LenientPickler) if _can_be_raised(error) else ():
         try:
-            # A class's own recipe may have its constructor format the arguments again.
-            return description, dumps((error, _Arguments(arguments_of(error)), own_text(error)), kind)
+            # A class's own recipe may forget the notes, and have its constructor format the arguments again.
+            notes = vars(error).get("__notes__")
+            return description, dumps((error, _Arguments(arguments_of(error)), notes, own_text(error)), kind)
         except Exception as problem:
             if is_shortage(problem):
                 raise
@@ -101,10 +99,14 @@ class _LenientPickler(ByValuePickler):
         return super().reducer_override(value)
 
 
-def _sendable(field: object) -> object:
+def _sendable(field: Any, depth: int = 4) -> object:
     with suppress(Exception):
         dumps(field)
         return field
+    if depth and type(field) in (list, tuple):
+        return type(field)(_sendable(item, depth - 1) for item in field)
+    if depth and type(field) is dict:
+        return {_sendable(key, 0): _sendable(item, depth - 1) for key, item in field.items()}
     return _Unsent(reprlib.repr(field))
 
 
@@ -113,7 +115,9 @@ def rebuild(description: str, pickled: bytes) -> Exception:
     if not pickled:
         return RuntimeError(description)
     try:
-        error, arguments, text = loads(pickled)
+        error, arguments, notes, text = loads(pickled)
+        if notes is not None:
+            vars(error)["__notes__"] = notes
         set_arguments(error, tuple(arguments))
         if _defies_its_constructor(error):
             description += f"\n{_REBUILT}"
@@ -140,8 +144,7 @@ def as_runtime_error(error: BaseException, heading: str) -> Exception:
     description = f"{heading}:\n{_formatted(error)}"
     try:
         if _can_be_raised(error):
-            copy = with_text(error, own_text(error), description, keep=(RuntimeError,))
-            return copy if isinstance(copy, RuntimeError) else RuntimeError(description)
+            return with_text(error, own_text(error), description, keep=(RuntimeError,))
     except Exception as problem:
         description += f"\n(It cannot be copied: {problem!r})"
     return RuntimeError(description)

@@ -16,18 +16,23 @@ from typing import Any
 
 from farcall import _native
 
-__all__ = ["MessageUnpickler", "Unpickler", "import_in_turn", "loads"]
+__all__ = ["IMPORTING", "MessageUnpickler", "Unpickler", "import_in_turn", "loads"]
 
 # Seconds. An import that makes a call may need this worker to import more of the same package meanwhile.
 _PATIENCE = 30
 _turns: dict[str, threading.RLock] = {}
+# The outermost package of each import that is under way.
+IMPORTING: list[str] = []
 os.register_at_fork(after_in_child=_turns.clear)
+os.register_at_fork(after_in_child=IMPORTING.clear)
 
 
 def import_in_turn(name: str) -> ModuleType:
     """Import a module after each package above it, and while no other thread here imports from that package."""
-    turn = _turns.setdefault(name.partition(".")[0], threading.RLock())
+    outermost = name.partition(".")[0]
+    turn = _turns.setdefault(outermost, threading.RLock())
     has_turn = turn.acquire(timeout=_PATIENCE)
+    IMPORTING.append(outermost)
     try:
         for package in list(itertools.accumulate(name.split("."), "{}.{}".format))[:-1]:
             # A module may have been put in `sys.modules` with nothing above it.
@@ -35,6 +40,7 @@ def import_in_turn(name: str) -> ModuleType:
                 import_module(package)
         return import_module(name)
     finally:
+        IMPORTING.remove(outermost)
         if has_turn:
             turn.release()
 

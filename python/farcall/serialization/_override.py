@@ -16,6 +16,7 @@ import torch
 from farcall import _native
 from farcall.serialization._by_value import ByValuePickler
 from farcall.serialization._importing import Unpickler
+from farcall.serialization._main import DEFINITION
 from farcall.serialization._pickling import REDUCERS, Reducer
 from farcall.serialization._tensors import with_origin
 
@@ -73,11 +74,12 @@ def _load(data: bytes, table: list[Any]) -> Any:
 
 
 class _Table:
-    """The tensors and references that one pickle leaves out."""
+    """What one pickle leaves to the default pickler: tensors, references, and code that it cannot send by value."""
 
     def __init__(self, owner: "Pickler", pickler: Any) -> None:
         self.entries: list[Any] = []
         self._owner = owner
+        self._sends_only_names = isinstance(pickler, pickle.Pickler)
         self._pickler_reduce = getattr(pickler, "reducer_override", lambda value: NotImplemented)
 
     def reduce(self, value: object) -> Any:
@@ -89,10 +91,15 @@ class _Table:
         context = _sending.context
         if context and reduced is not NotImplemented and isinstance(value, torch.Tensor) and value.requires_grad:
             return with_origin(value, reduced, context.state.record_alone(context, value))
-        if reduced is NotImplemented and isinstance(value, torch.Tensor | _native.Reference):
+        if reduced is NotImplemented and self._leaves_out(value):
             self.entries.append(value)
             return _from_table, (len(self.entries) - 1,)
         return reduced
+
+    def _leaves_out(self, value: Any) -> bool:
+        if self._sends_only_names and issubclass(type(value), DEFINITION):
+            return "<" in value.__qualname__ or not _native.goes_by_name(value)
+        return isinstance(value, torch.Tensor | _native.Reference)
 
 
 class Pickler:

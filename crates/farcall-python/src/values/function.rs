@@ -53,10 +53,20 @@ pub fn find_global<'py>(module: &Bound<'py, PyString>, path: &str) -> PyResult<B
     let py = module.py();
     let ready = match is_main(module.to_str()?) {
         true => loaded(intern!(py, "__main__")),
+        false if is_being_imported(module)? => None,
         false => loaded(module).filter(|module| !is_loading(module)),
     };
     let module = ready.map_or_else(|| hooks(py).import_module.bind(py).call1((module,)), Ok)?;
     path.split('.').try_fold(module, |outer, name| outer.getattr(name))
+}
+
+/// Whether another message is importing from the package of `module`, which may have loaded before its package has.
+fn is_being_imported(module: &Bound<'_, PyString>) -> PyResult<bool> {
+    let importing = hooks(module.py()).importing.bind(module.py());
+    if importing.is_empty() {
+        return Ok(false);
+    }
+    importing.contains(module.to_str()?.split('.').next())
 }
 
 fn is_loading(module: &Bound<'_, PyAny>) -> bool {

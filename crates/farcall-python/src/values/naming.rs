@@ -4,6 +4,8 @@
 //!
 //! 1. its name has not been given another value since this worker joined, and
 //! 2. the recipient has that name too. Its card lists what it had when it joined. About any other it is asked, once.
+//!
+//! A recipient that has come by the name since it said no uses its own definition in place of the one that arrives.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -22,8 +24,8 @@ use super::function::loaded;
 use crate::errors::exception;
 use crate::hooks::hooks;
 
-/// How long a sender waits to hear whether the recipient has a name. Until it hears, it sends the name.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a sender waits to hear whether the recipient has a name. Until it hears, it sends the code.
+const PATIENCE: Duration = Duration::from_secs(2);
 /// With more answers than this, all are forgotten.
 const MOST_ANSWERS: usize = 1 << 16;
 
@@ -76,7 +78,7 @@ impl Recipient<'_> {
         if is_listed || self.id == self.agent.id() { Ok(true) } else { self.has(py, name) }
     }
 
-    /// True also if the recipient cannot say: the message then fails, or its name has a chance.
+    /// True also if the question has failed, as the message then will.
     fn has(self, py: Python<'_>, name: &str) -> PyResult<bool> {
         let key = (self.id, name.to_owned());
         let known = ANSWERS.lock().get(&key).cloned();
@@ -95,7 +97,7 @@ impl Recipient<'_> {
         }
         if !question.is_done() {
             answers.entry(key).or_insert(Answer::Overdue(question));
-            return Ok(true);
+            return Ok(false);
         }
         let Some(Ok(reply)) = question.take() else {
             answers.remove(&key);
