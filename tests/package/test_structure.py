@@ -30,7 +30,16 @@ TREES = {
 }
 # Those of the standard library and of cloudpickle.
 OTHERS_PRIVATE_NAMES = {
-    *("_SubParsersAction", "_current_frames", "_exit", "_exit_function", "_get_running_loop", "_make", "_replace"),
+    *(
+        "_SubParsersAction",
+        "_current_frames",
+        "_exit",
+        "_exit_function",
+        "_get_running_loop",
+        "_getframe",
+        "_make",
+        "_replace",
+    ),
     "_dynamic_function_reduce",
 }
 

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import farcall
 from harness import DEADLINE, echo
+from training.comparing import check_against_local, gradients_of, here, on_w1
 
 
 class Tagged(torch.Tensor):
@@ -57,28 +58,6 @@ def test_a_call_that_stays_out_of_the_loss_does_not_change_the_gradients(caller,
                 rpc.rpc_sync("w1", scale, (x, 9))
             dist_autograd.backward(context, [loss])
             assert dist_autograd.get_gradients(context)[x].tolist() == [4, 4]
-
-
-def gradients_of(forward):
-    with dist_autograd.context() as context:
-        dist_autograd.backward(context, [forward().sum()])
-        return dist_autograd.get_gradients(context)
-
-
-def on_w1(function, *args):
-    return rpc.rpc_sync("w1", function, args)
-
-
-def here(function, *args):
-    return function(*args)
-
-
-def check_against_local(forward, leaves):
-    """`forward(call)` runs once through `on_w1` and once through `here`."""
-    found = gradients_of(lambda: forward(on_w1))
-    assert [leaf.grad for leaf in leaves] == [None] * len(leaves)
-    forward(here).sum().backward()
-    torch.testing.assert_close([found.get(leaf) for leaf in leaves], [leaf.grad for leaf in leaves])
 
 
 def test_the_engine_still_obeys_the_private_sequence_number():

@@ -1,8 +1,10 @@
 """Seeded random programs of nested calls give the values, gradients and hook counts that one process gives."""
 
+import copy
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import torch.distributed.autograd as dist_autograd
 from torch.distributed import rpc
 from torch.utils.checkpoint import checkpoint
 
+import farcall
 from harness import echo, shut_down
 
 WORKERS = 3
@@ -19,7 +22,11 @@ WEIGHTS = [
     [torch.nn.Parameter(torch.linspace(-1, rank + column, 3, dtype=torch.float64)) for column in range(3)]
     for rank in range(WORKERS)
 ]
+# Makes a value need a gradient.
+ZERO = torch.zeros((), dtype=torch.float64, requires_grad=True)
 hook_counts = {}
+# For each program, the weights of its run in one process.
+twins = {}
 
 
 class Runner:
@@ -66,12 +73,97 @@ ROUTES = [
 ]
 
 
+def call_on(to, function, *args):
+    return rpc.rpc_sync(to, function, args)
+
+
+def call_here(function, *args):
+    return function(*args)
+
+
+def nested_checkpoints(call, a, b):
+    def block(hidden, memory):
+        return checkpoint(lambda h: h * memory, hidden, use_reentrant=True) + memory
+
+    return checkpoint(block, a + ZERO, call(torch.sin, b + ZERO), use_reentrant=True)
+
+
+def masked(x):
+    mask = torch.rand_like(x) + 1
+    return x * mask, mask
+
+
+def dropout_in_a_checkpoint(call, a, b):
+    """The mask cancels out, as long as it is drawn only once."""
+    return checkpoint(lambda x: torch.div(*call(masked, x.sin())) * b, a, use_reentrant=False)
+
+
+def scale_in_place(whole, part, factor):
+    part.mul_(factor.detach()[1:])
+    return whole * factor
+
+
+def overlapping_arguments(call, a, b):
+    whole = a * 1
+    return call(scale_in_place, whole, whole[1:], b)
+
+
+def with_a_part(x):
+    whole = x * 1
+    return whole, whole[1:]
+
+
+def overlapping_results(call, a, b):
+    return scale_in_place(*call(with_a_part, a), b)
+
+
+def jagged(call, a, b):
+    rows = torch.nested.nested_tensor_from_jagged((a * b).unsqueeze(1), torch.tensor([0, 1, 3]))
+    return call(torch.sin, rows).values().squeeze(1)
+
+
+def on_a_thread(call, a, b):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(farcall.autograd.carry(call), torch.mul, a, b).result()
+
+
+def grad_within_the_pass(call, a, b):
+    """It starts from a call's result, and so needs to follow none."""
+    z = b.detach().requires_grad_()
+    image, y = z * call(torch.cos, a + ZERO), a + ZERO
+    y.register_hook(lambda gradient: torch.autograd.grad(image, z, gradient)[0] if gradient is not None else None)
+    return y
+
+
+def refused_ways(call, a, b):
+    """What cannot be followed raises, and the program goes on."""
+    x = a + ZERO
+    y = call(torch.mul, x, b)
+    if call is not call_here:
+        with pytest.raises(RuntimeError, match="goes through another worker"):
+            torch.autograd.grad((x + y).sum(), x)
+    return y
+
+
+def split_by_hand(call, a, b):
+    """An unrecorded call, whose result is detached."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(call, torch.sin, a).result().detach() * b
+
+
+CONSTRUCTS = [
+    *(nested_checkpoints, dropout_in_a_checkpoint, overlapping_arguments, overlapping_results, jagged),
+    *(on_a_thread, grad_within_the_pass, refused_ways, split_by_hand),
+]
+
+
 def run(program, distributed, rank, path, values):
     """The part `path` of a program, on worker `rank` or as if there."""
     draw, values, waits = random.Random(f"{program} {path}"), list(values), []
+    weights = WEIGHTS if distributed else twins[program]
     counts = hook_counts.setdefault((program, distributed), [])
     for step in range(draw.randint(2, 6)):
-        a, b = draw.choice(values), draw.choice(values + WEIGHTS[rank])
+        a, b = draw.choice(values), draw.choice(values + weights[rank])
         action, name = draw.random(), (*path, step)
         if action < 0.4 and len(path) < 3:
             to, route = draw.randrange(WORKERS), draw.choice(ROUTES)
@@ -81,6 +173,10 @@ def run(program, distributed, rank, path, values):
             values.append(a.detach() * b)
         elif action < 0.5:
             values.append(checkpoint(torch.mul, a, b, use_reentrant=False))
+        elif action < 0.65:
+            to = draw.randrange(WORKERS)
+            call = partial(call_on, to) if distributed else call_here
+            values.append(draw.choice(CONSTRUCTS)(call, a, b).tanh())
         else:
             values.append(draw.choice([torch.add, torch.mul, torch.sub])(a, b).tanh())
             if values[-1].requires_grad:
@@ -106,8 +202,10 @@ def compare(program):
     def loss(distributed):
         return sum(output.sum() for output in run(program, distributed, rank, (), [x, x.cos()])) + x.sum()
 
+    twins[program] = copy.deepcopy(WEIGHTS)
     expected_loss = loss(False)
-    expected = torch.autograd.grad(expected_loss, [x, *(w for row in WEIGHTS for w in row)], allow_unused=True)
+    expected_loss.backward()
+    expected = [x.grad, *(weight.grad for row in twins.pop(program) for weight in row)]
     with dist_autograd.context() as context:
         found_loss = loss(True)
         dist_autograd.backward(context, [found_loss])

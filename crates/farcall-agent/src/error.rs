@@ -73,6 +73,7 @@ impl From<Error> for Fault {
             Error::Fault(fault) => fault,
             Error::Lost(ref departure) => Fault::new(FaultKind::Lost(departure.id), &departure.cause),
             Error::Memory(text) => Fault::new(FaultKind::Memory, text),
+            Error::CallTimeout { .. } | Error::Timeout(_) => Fault::new(FaultKind::Timeout, error),
             other => Fault::new(FaultKind::Agent, other),
         }
     }

@@ -26,7 +26,7 @@ mod throttle;
 mod trace;
 
 pub use agent::{Agent, Carrier, Inlet};
-pub use autograd::{Context, Graph, Pass};
+pub use autograd::{Context, Graph, Orders, Pass};
 pub use call::{Call, Invocation, Reply, Request, Responder};
 pub use config::{Config, Overrides, Settings, Variables, check_rank, parse_host};
 pub use error::{Departure, Error};

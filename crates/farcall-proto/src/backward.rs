@@ -2,11 +2,12 @@
 //!
 //! 1. Each message that carries tensors needing a gradient has a Lamport time, later than that of
 //!    every message that its tensors depend on.
-//! 2. Discovery finds the edges that the roots reach. Only those carry a gradient.
-//! 3. A message's gradients go back together, and its sender waits for them at one gate. Gates open
-//!    newest first on every worker, so no two workers wait for each other.
+//! 2. Discovery finds the edges that the roots reach. Only those carry a gradient. Replies have told their
+//!    receivers what their tensors were made from, so the leader asks only about the edges that it has not heard of.
+//! 3. A message's gradients go back together, and its sender waits for them at one gate. A worker that waits may
+//!    open any gate whose gradients have come, and always waits for its newest. So no two wait for each other.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
@@ -62,40 +63,128 @@ impl Routes {
         self.gates.insert(message, receiver);
     }
 
-    /// The worker that owes a sent message's gradients.
-    pub fn debtor(&self, message: MessageId) -> Option<WorkerId> {
-        self.gates.get(&message).copied()
+    /// The sent messages whose gradients are still to be taken, newest first, and the worker that owes each.
+    pub fn gates(&self) -> impl Iterator<Item = (MessageId, WorkerId)> {
+        self.gates.iter().rev().map(|(message, debtor)| (*message, *debtor))
     }
 
-    /// The sent messages whose gradients will come, in the order in which to wait for them.
-    pub fn gates(&self) -> Vec<MessageId> {
-        self.gates.keys().rev().copied().collect()
+    /// Notes that a sent message's gradients have been taken.
+    pub fn open(&mut self, message: MessageId) {
+        self.gates.remove(&message);
     }
 }
+
+/// A sent tensor, and the tensors that its sender had received and made it from.
+pub type Descent = (Edge, Vec<Edge>);
+
+/// What one worker has heard of how the tensors of one context were made. An entry is exact, or absent.
+#[derive(Debug, Default)]
+pub struct Lineage(BTreeMap<Edge, Vec<Edge>>);
+
+impl Lineage {
+    /// The most edges that one reply tells of.
+    pub const MOST_TOLD: usize = 1024;
+
+    /// Takes in what a reply tells.
+    pub fn learn(&mut self, told: impl IntoIterator<Item = Descent>) {
+        self.0.extend(told);
+    }
+
+    /// What `edge` was made from, if that is known.
+    pub fn sources(&self, edge: Edge) -> Option<&[Edge]> {
+        self.0.get(&edge).map(Vec::as_slice)
+    }
+
+    /// What a reply tells `receiver`: the descent of its `edges`, as far as `sources` knows it, and back to the
+    /// tensors that `receiver` itself sent.
+    pub fn tell<E>(
+        edges: impl IntoIterator<Item = Edge>,
+        receiver: WorkerId,
+        mut sources: impl FnMut(Edge) -> Result<Option<Vec<Edge>>, E>,
+    ) -> Result<Vec<Descent>, E> {
+        let (mut waiting, mut seen) = (VecDeque::from_iter(edges), BTreeSet::new());
+        let (mut told, mut size) = (Vec::new(), 0);
+        while let Some(edge) = waiting.pop_front() {
+            if edge.message.sender == receiver || !seen.insert(edge) {
+                continue;
+            }
+            let Some(sources) = sources(edge)? else { continue };
+            size += 1 + sources.len();
+            if size > Self::MOST_TOLD {
+                break;
+            }
+            waiting.extend(&sources);
+            told.push((edge, sources));
+        }
+        Ok(told)
+    }
+
+    /// The tensors that `me` sent and from which others made `edge`, or `None` unless all of the way is known.
+    pub fn sent_by(&self, me: WorkerId, edge: Edge) -> Option<Vec<Edge>> {
+        let (mut waiting, mut seen) = (vec![edge], BTreeSet::new());
+        while let Some(edge) = waiting.pop() {
+            if seen.insert(edge) && edge.message.sender != me {
+                waiting.extend(self.sources(edge)?);
+            }
+        }
+        Some(seen.into_iter().filter(|edge| edge.message.sender == me).collect())
+    }
+}
+
+/// A sent tensor that a pass reaches, and the worker that will send its gradient.
+pub type Mark = (Edge, WorkerId);
 
 /// The leader's account of discovery, which goes in rounds so that no worker waits on another.
 #[derive(Debug, Default)]
 pub struct Discovery {
-    unvisited: BTreeMap<WorkerId, Vec<(Edge, WorkerId)>>,
-    workers: BTreeSet<WorkerId>,
+    reached: BTreeSet<Edge>,
+    /// By sender, the edges that it must be asked about.
+    unvisited: BTreeMap<WorkerId, Vec<Mark>>,
+    /// For each worker that takes part, its edges that needed no asking.
+    untold: BTreeMap<WorkerId, Vec<Mark>>,
+    branches: bool,
 }
 
 impl Discovery {
-    /// Notes the edges that a walk on `receiver` reached for the first time.
-    pub fn found(&mut self, receiver: WorkerId, edges: impl IntoIterator<Item = Edge>) {
-        for edge in edges {
-            self.workers.insert(edge.message.sender);
-            self.unvisited.entry(edge.message.sender).or_default().push((edge, receiver));
+    /// Notes the edges that a walk on `receiver` reached, and all that `lineage` knows to lie behind them.
+    pub fn found(&mut self, receiver: WorkerId, edges: impl IntoIterator<Item = Edge>, lineage: &Lineage) {
+        let mut level: Vec<Mark> = edges.into_iter().map(|edge| (edge, receiver)).collect();
+        while let Some((first, _)) = level.first() {
+            self.branches |= level.iter().any(|(edge, _)| edge.message != first.message);
+            for (edge, receiver) in std::mem::take(&mut level) {
+                if !self.reached.insert(edge) {
+                    continue;
+                }
+                let sender = edge.message.sender;
+                let untold = self.untold.entry(sender).or_default();
+                match lineage.sources(edge) {
+                    Some(sources) => {
+                        untold.push((edge, receiver));
+                        level.extend(sources.iter().map(|source| (*source, sender)));
+                    }
+                    None => self.unvisited.entry(sender).or_default().push((edge, receiver)),
+                }
+            }
         }
     }
 
-    /// For each sender, the edges to walk on from and their receivers. Empty once discovery is over.
-    pub fn round(&mut self) -> BTreeMap<WorkerId, Vec<(Edge, WorkerId)>> {
+    /// For each sender, the edges to walk on from. Empty once discovery is over.
+    pub fn round(&mut self) -> BTreeMap<WorkerId, Vec<Mark>> {
         std::mem::take(&mut self.unvisited)
     }
 
-    /// The workers that have been reached.
-    pub fn workers(&self) -> &BTreeSet<WorkerId> {
-        &self.workers
+    /// Each worker that has been reached, and those of its edges that no round has given it.
+    pub fn shares(&self) -> &BTreeMap<WorkerId, Vec<Mark>> {
+        &self.untold
+    }
+
+    /// The edges that have been reached.
+    pub fn reached(&self) -> &BTreeSet<Edge> {
+        &self.reached
+    }
+
+    /// False if the messages seem to form one chain, whose gradients can come in only one order.
+    pub fn branches(&self) -> bool {
+        self.branches
     }
 }

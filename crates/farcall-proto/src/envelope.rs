@@ -3,7 +3,7 @@
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
-use crate::backward::{Edge, MessageId, PassId};
+use crate::backward::{Mark, MessageId, PassId};
 use crate::contexts::{self, ContextId};
 use crate::credit::{Credit, WindowId};
 use crate::refs::{self, RefKey};
@@ -78,9 +78,11 @@ pub enum Op {
     /// As `Create`, once the value of the second reference exists.
     CreateOn,
     /// Walk on from these sent tensors, whose gradients these workers will send; reply with the edges reached.
-    Discover(PassId, Vec<(Edge, WorkerId)>),
-    /// Run this worker's share of a backward pass.
-    Backward(PassId),
+    Discover(PassId, Vec<Mark>),
+    /// Walk on from these too, and run this worker's share of a backward pass.
+    Backward(PassId, Vec<Mark>),
+    /// Reply with the time for which this worker's share has been at work, rather than waiting for gradients.
+    Progress(PassId),
 }
 
 impl Op {
@@ -176,6 +178,8 @@ pub enum FaultKind {
     Lost(WorkerId),
     /// There was no memory for the request or for its result.
     Memory,
+    /// A wait that was part of the call ran out of time.
+    Timeout,
 }
 
 impl Fault {

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use farcall_agent::{Agent, Context, Direction, Error, Graph, Pass};
+use farcall_agent::{Agent, Context, Direction, Error, Graph, Orders, Pass};
 use farcall_proto::WorkerId;
 use farcall_proto::backward::{Edge, MessageId};
 use farcall_proto::envelope::{Fault, FaultKind, Format};
@@ -23,7 +23,7 @@ thread_local! {
 /// A message's id in Python: its time, and its sender's rank and incarnation.
 pub type Stamp = (u64, u32, u64);
 
-fn to_stamp(MessageId { time, sender }: MessageId) -> Stamp {
+pub fn to_stamp(MessageId { time, sender }: MessageId) -> Stamp {
     (time, sender.rank, sender.incarnation)
 }
 
@@ -31,12 +31,23 @@ pub fn from_stamp((time, rank, incarnation): Stamp) -> MessageId {
     MessageId { time, sender: WorkerId { rank, incarnation } }
 }
 
+/// An edge in Python: its message, and its slot.
+pub type PyEdge = (Stamp, u32);
+
+pub fn to_py_edges(edges: &[Edge]) -> Vec<PyEdge> {
+    edges.iter().map(|edge| (to_stamp(edge.message), edge.slot)).collect()
+}
+
+pub fn from_py_edges(edges: Vec<PyEdge>) -> Vec<Edge> {
+    edges.into_iter().map(|(message, slot)| Edge { message: from_stamp(message), slot }).collect()
+}
+
 /// This worker's part of an autograd context.
 #[pyclass(frozen, name = "Context", module = "farcall._native")]
 #[derive(Clone)]
 pub struct PyContext {
     agent: Arc<Agent>,
-    context: Arc<Context>,
+    pub context: Arc<Context>,
 }
 
 impl PyContext {
@@ -97,6 +108,12 @@ impl PyContext {
         to_stamp(self.agent.stamp())
     }
 
+    /// Records a tensor that travels outside its message's tables, as a request of its own. Gives its `Origin`.
+    fn record_alone(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+        let py = tensor.py();
+        hooks(py).recorder.call1(py, (self.clone(), false))?.call1(py, (tensor,))
+    }
+
     /// Ends the context, if it has not ended.
     fn release(&self) {
         drop(self.agent.release_context(self.id()));
@@ -105,6 +122,18 @@ impl PyContext {
     fn backward(&self, py: Python<'_>, roots: Vec<Py<PyAny>>, retain_graph: bool) -> PyResult<()> {
         let outcome = py.detach(|| self.agent.backward(&self.context, retain_graph, |pass| graph(pass, roots)));
         take_interruption().map_or_else(|| outcome.or_raise(py), Err)
+    }
+
+    /// The tensors that this worker sent, and on which these received ones depend. It may ask other workers.
+    fn trace(&self, py: Python<'_>, edges: Vec<PyEdge>) -> PyResult<Vec<PyEdge>> {
+        let sent = py.detach(|| self.agent.trace(&self.context, from_py_edges(edges), |pass| graph(pass, Vec::new())));
+        take_interruption().map_or_else(|| Ok(to_py_edges(&sent.or_raise(py)?)), Err)
+    }
+
+    /// The nearest of those for one received tensor, if its reply has told of all the way.
+    fn recall(&self, message: Stamp, slot: u32) -> Option<Vec<PyEdge>> {
+        let sent = self.context.lineage.lock().sent_by(self.agent.id(), Edge { message: from_stamp(message), slot });
+        Some(to_py_edges(&sent?))
     }
 }
 
@@ -141,10 +170,10 @@ impl PyPass {
         py.detach(|| self.0.send(message, direction, outgoing)).map_err(|error| self.failed(py, error))
     }
 
-    /// Waits for the gradients of a message that this worker sent.
-    fn receive<'py>(&self, py: Python<'py>, message: Stamp) -> PyResult<Bound<'py, PyAny>> {
-        let gradients = py.detach(|| self.0.receive(from_stamp(message))).map_err(|error| self.failed(py, error))?;
-        Ok(decode(py, self.0.agent(), gradients)?.value)
+    /// Opens one of the `reach` newest gates that are shut. Gives its position among them, and its gradients.
+    fn receive<'py>(&self, py: Python<'py>, reach: usize) -> PyResult<(usize, Bound<'py, PyAny>)> {
+        let (position, gradients) = py.detach(|| self.0.receive(reach)).map_err(|error| self.failed(py, error))?;
+        Ok((position, decode(py, self.0.agent(), gradients)?.value))
     }
 }
 
@@ -184,22 +213,18 @@ pub fn graph(pass: &Arc<Pass>, roots: Vec<Py<PyAny>>) -> Result<Arc<dyn Graph>, 
 
 impl Graph for PyGraph {
     fn walk(&self, edges: &[Edge]) -> Result<Vec<Edge>, Fault> {
-        let edges: Vec<_> = edges.iter().map(|edge| (to_stamp(edge.message), edge.slot)).collect();
         attach(|py| {
-            let reached = self
-                .share
-                .call_method1(py, intern!(py, "walk"), (edges,))
-                .and_then(|reached| reached.extract::<Vec<(Stamp, u32)>>(py));
-            let edge = |(message, slot)| Edge { message: from_stamp(message), slot };
-            Ok(reached.map_err(|error| fault(py, &self.pass, error))?.into_iter().map(edge).collect())
+            let reached = self.share.call_method1(py, intern!(py, "walk"), (to_py_edges(edges),));
+            let reached = reached.and_then(|reached| reached.extract(py));
+            reached.map(from_py_edges).map_err(|error| fault(py, &self.pass, error))
         })
     }
 
-    fn run(&self, gates: &[MessageId], retain_graph: bool) -> Result<(), Fault> {
+    fn run(&self, gates: &[MessageId], orders: Orders) -> Result<(), Fault> {
         let gates: Vec<_> = gates.iter().copied().map(to_stamp).collect();
         attach(|py| {
             self.share
-                .call_method1(py, intern!(py, "run"), (gates, retain_graph))
+                .call_method1(py, intern!(py, "run"), (gates, orders.retain_graph, orders.branches))
                 .map(drop)
                 .map_err(|error| fault(py, &self.pass, error))
         })

@@ -20,6 +20,7 @@ pub fn exception(py: Python<'_>, error: Error) -> PyErr {
         Error::Lost(departure) => hooks(py).lost_error.call1(py, (&departure.name, &departure.cause)),
         Error::Cancelled => hooks(py).cancelled_error.call1(py, (error.to_string(),)),
         Error::CallTimeout { .. } | Error::Timeout(_) => return timed_out(py, error.to_string()),
+        Error::Fault(Fault { kind: FaultKind::Timeout, message }) => return timed_out(py, message.clone()),
         Error::Memory(text) => hooks(py).memory_error.call1(py, (text,)),
         // This one is also made while an interrupted shutdown fails the futures in flight.
         Error::Stopped => return RpcError::new_err(error.to_string()),
@@ -134,6 +135,7 @@ pub fn rebuild(py: Python<'_>, fault: &Fault, pickle: &[u8], worker: &str) -> Py
         let description = PyString::from_bytes(py, fault.message.as_bytes())?;
         match fault.kind {
             FaultKind::Memory => hooks(py).memory_error.call1(py, (description,)),
+            FaultKind::Timeout if pickle.is_empty() => hooks(py).timeout_error.call1(py, (description,)),
             FaultKind::Agent | FaultKind::Lost(_) if pickle.is_empty() => {
                 py.get_type::<RpcError>().call1((description,)).map(Bound::unbind)
             }

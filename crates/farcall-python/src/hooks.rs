@@ -87,6 +87,13 @@ pub struct Hooks {
     pub recorder: Py<PyAny>,
     pub attach: Py<PyAny>,
     pub graph: Py<PyAny>,
+    pub before_request: Py<PyAny>,
+    pub adopt_autocast: Py<PyAny>,
+    pub join_aliases: Py<PyAny>,
+    pub unrecorded: Py<PyAny>,
+    pub is_without_tangents: Flag,
+    pub refuse_tangents: Py<PyAny>,
+    pub refuse_transformed: Py<PyAny>,
 }
 
 static HOOKS: PyOnceLock<Hooks> = PyOnceLock::new();

@@ -23,7 +23,11 @@ use crate::values::{Decoded, decode};
 const ORPHAN_POLL: Duration = Duration::from_millis(5);
 
 pub fn outcome<'py>(py: Python<'py>, agent: &Agent, reply: Result<Reply, Error>) -> PyResult<Bound<'py, PyAny>> {
-    Ok(open(py, agent, reply)?.value)
+    let Decoded { value, unrecorded, .. } = open(py, agent, reply)?;
+    if let Some(unrecorded) = unrecorded {
+        unrecorded.call_method0(py, intern!(py, "locate"))?;
+    }
+    Ok(value)
 }
 
 fn open<'py>(py: Python<'py>, agent: &Agent, reply: Result<Reply, Error>) -> PyResult<Decoded<'py>> {
@@ -105,9 +109,12 @@ impl Shared {
         future: &Py<PyAny>,
         reply: Result<Reply, Error>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let Decoded { value, arrived } = open(py, &self.agent, reply)?;
+        let Decoded { value, arrived, unrecorded, .. } = open(py, &self.agent, reply)?;
         if let Some(arrived) = arrived {
             future.setattr(py, intern!(py, "_order"), arrived)?;
+        }
+        if let Some(unrecorded) = unrecorded {
+            future.setattr(py, intern!(py, "_unrecorded"), unrecorded)?;
         }
         Ok(value)
     }

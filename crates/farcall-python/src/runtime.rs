@@ -24,14 +24,15 @@ use crate::profiler::{Range, title};
 use crate::streams::has_cuda_started;
 use crate::values::function::find;
 use crate::values::naming::is_defined;
-use crate::values::{Encoded, Encoder, Recipient, Scope, decode, overriding, snapshot};
+use crate::values::{Autocast, Decoded, Encoded, Encoder, Recipient, Scope, decode, overriding, snapshot};
 
 pub struct PyRuntime;
 
 impl Runtime for PyRuntime {
     fn serve(&self, request: Request) {
         let (op, function, message, responder) = request.open();
-        let answer = Answer { responder, function, format: message.format, scope: message.context.clone() };
+        let answer =
+            Answer { responder, function, format: message.format, scope: message.context.clone(), autocast: None };
         Python::attach(|py| {
             let agent = answer.responder.agent();
             let range = Range::open(py, || title(agent, "serve", &answer.function, message.from, agent.id()));
@@ -97,6 +98,7 @@ struct Answer {
     function: CompactString,
     format: Format,
     scope: Scope,
+    autocast: Option<Autocast>,
 }
 
 type Invocation<'py> = (Bound<'py, PyAny>, Bound<'py, PyTuple>, Option<Bound<'py, PyDict>>);
@@ -179,14 +181,15 @@ impl Answer {
 
     /// A request about a `subject` names one of its methods, or gives a function that takes it first.
     fn invocation<'py>(
-        &self,
+        &mut self,
         py: Python<'py>,
         subject: Option<&Bound<'py, PyAny>>,
         message: Incoming,
     ) -> Result<Invocation<'py>, (PyErr, FaultKind)> {
         let agent = self.responder.agent();
         let unfit = |error| (explain_shortage(py, error, &agent.card().name, "decode a message"), FaultKind::Arguments);
-        let value = decode(py, agent, message).map_err(unfit)?.value;
+        let Decoded { value, autocast, .. } = decode(py, agent, message).map_err(unfit)?;
+        self.autocast = autocast;
         let (function, args, kwargs): Invocation<'py> = if self.format == Format::Packed {
             let (name, worker) = (self.function.as_str(), &agent.card().name);
             let unknown = || {
@@ -219,6 +222,9 @@ impl Answer {
         let py = function.py();
         if let Some((context, recording)) = &self.scope {
             autograd::enter(py, PyContext::new(self.responder.agent(), context))?;
+            if let Some(autocast) = &self.autocast {
+                hooks(py).adopt_autocast.call1(py, (autograd::current_context(), autocast))?;
+            }
             if !recording {
                 hooks(py).set_grad_enabled.call1(py, (false,))?;
             }

@@ -4,7 +4,7 @@
 //! of those two ends in a [`Trailer`]:
 //!
 //! ```text
-//! | plain value or pickle | gaps:u64... | trailer, in postcard | trailer's size:u8 |
+//! | plain value or pickle | gaps:u64... | trailer, in postcard | trailer's size:u32 |
 //! ```
 //!
 //! The contents of a large `bytes`, `bytearray` or `str` are left out of a pickle. Each gap is the offset at which one
@@ -12,6 +12,7 @@
 
 mod dlpack;
 pub mod function;
+mod gradients;
 mod memory;
 pub mod naming;
 mod packed;
@@ -36,12 +37,13 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::autograd::{PyContext, Stamp};
 use crate::errors::{OrRaise, RpcError, explain_shortage, raised};
 use crate::fallible::{self, Body, Refused};
 use crate::hooks::hooks;
 use crate::streams::record_arrival;
 pub use dlpack::bytes_tensor;
+pub use gradients::Autocast;
+use gradients::{Notes, Recording};
 pub use naming::Recipient;
 pub use pickled::reduce;
 pub use snapshot::snapshot;
@@ -58,28 +60,24 @@ static OVERRIDES: Mutex<[Option<Py<PyAny>>; 2]> = Mutex::new([None, None]);
 /// The autograd context of a message, and whether gradients are being recorded.
 pub type Scope = Option<(Arc<Context>, bool)>;
 
-/// The fields of Python's `Origin`: a context, a message, a slot, and whether the message is a reply.
-type Origin = (u64, Stamp, u32, bool);
-
 #[derive(Serialize, Deserialize)]
 struct Trailer {
     is_plain: bool,
     gaps: u32,
-    /// That of the first tensor which needs a gradient, if they are recorded. The others take the next slots.
-    origin: Option<Origin>,
+    notes: Option<Notes>,
 }
 
 impl Trailer {
     fn append_to(&self, body: &mut Body) -> Result<(), Refused> {
         let start = body.bytes().len();
         postcard::to_io(self, &mut *body).map_err(|_| Refused)?;
-        body.append(&[(body.bytes().len() - start) as u8])
+        body.append(&u32::try_from(body.bytes().len() - start).map_err(|_| Refused)?.to_le_bytes())
     }
 
     /// The trailer, and how many bytes come before it.
     fn of(body: &[u8]) -> Option<(Self, usize)> {
-        let (size, rest) = body.split_last()?;
-        let start = rest.len().checked_sub(usize::from(*size))?;
+        let (rest, size) = body.split_last_chunk()?;
+        let start = rest.len().checked_sub(u32::from_le_bytes(*size) as usize)?;
         Some((postcard::from_bytes(&rest[start..]).ok()?, start))
     }
 }
@@ -90,24 +88,9 @@ struct Tables {
     tensors: Vec<Captured>,
     refs: Vec<Ref>,
     recording: Option<Recording>,
+    is_reply: bool,
     /// Whether the pickler at work can send functions and classes by value.
     by_value: bool,
-}
-
-/// Where a message's tensors are recorded for the backward pass.
-struct Recording {
-    context: PyContext,
-    direction: Direction,
-    /// Made when the first tensor needs it.
-    recorder: Option<Py<PyAny>>,
-}
-
-impl Recording {
-    fn recorder(&mut self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        let make = || hooks(py).recorder.call1(py, (self.context.clone(), self.direction == Direction::Reply));
-        let recorder = self.recorder.take().map_or_else(make, Ok)?;
-        Ok(self.recorder.insert(recorder).clone_ref(py))
-    }
 }
 
 impl Tables {
@@ -126,18 +109,6 @@ impl Tables {
         }
         self.tensors = captured;
         Ok(Some(body))
-    }
-
-    /// Records the tensors that need a gradient, if the message is to have that done.
-    fn record(&mut self, py: Python<'_>) -> PyResult<Option<Origin>> {
-        let Some(recording) = &mut self.recording else { return Ok(None) };
-        check_room_for_tables(self.tensors.len())?;
-        let needy = self.tensors.iter().filter(|captured| captured.requires_grad);
-        let needy: Vec<_> = needy.map(|captured| &captured.tensor).collect();
-        if needy.is_empty() {
-            return Ok(None);
-        }
-        recording.recorder(py)?.call_method1(py, intern!(py, "record_all"), (needy,))?.extract(py)
     }
 }
 
@@ -177,13 +148,13 @@ impl Encoder<'_> {
     fn write(self, value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
         let Self { to, format, direction, scope, subject } = self;
         let (agent, mut buffers) = (to.agent, Vec::new());
-        let recorded_in = scope.as_ref().filter(|(_, recording)| *recording);
-        let recording = recorded_in.map(|(context, _)| Recording {
-            context: PyContext::new(agent, context),
-            direction,
-            recorder: None,
-        });
-        let mut tables = Tables { refs: subject.into_iter().cloned().collect(), recording, ..Tables::default() };
+        let recording = Recording::of(to, &scope, direction);
+        let mut tables = Tables {
+            refs: subject.into_iter().cloned().collect(),
+            recording,
+            is_reply: direction == Direction::Reply,
+            ..Tables::default()
+        };
         let mut body;
         if format == Format::Packed {
             body = packed::encode(value, &mut tables)?;
@@ -192,13 +163,21 @@ impl Encoder<'_> {
                     "a call by name carries no gradient: detach the tensor, or pass the function itself",
                 ));
             }
-        } else if let Some(plain) = tables.take_plain(value)? {
-            body = plain;
-            Trailer { is_plain: true, gaps: 0, origin: tables.record(value.py())? }.append_to(&mut body)?;
         } else {
-            let pickle = to.addressing(|| pickled::encode(value, &mut tables))?;
-            (body, buffers) = (pickle.body, pickle.buffers);
-            Trailer { is_plain: false, gaps: pickle.gaps, origin: tables.record(value.py())? }.append_to(&mut body)?;
+            let plain = tables.take_plain(value)?;
+            let mut trailer = Trailer { is_plain: plain.is_some(), gaps: 0, notes: None };
+            (body, buffers, trailer.gaps) = match plain {
+                Some(plain) => (plain, buffers, 0),
+                None => {
+                    let pickle = to.addressing(|| pickled::encode(value, &mut tables))?;
+                    (pickle.body, pickle.buffers, pickle.gaps)
+                }
+            };
+            if scope.is_some() || !tables.tensors.is_empty() {
+                trailer.notes =
+                    Notes::of(value.py(), &tables.tensors, tables.recording.take(), (to, &scope, direction))?;
+            }
+            trailer.append_to(&mut body)?;
         }
         check_room_for_tables(tables.tensors.len() + tables.refs.len() + buffers.len())?;
         Ok(Encoded {
@@ -263,10 +242,14 @@ fn check_room_for_tables(entries: usize) -> Result<(), Refused> {
     if entries <= FEW { Ok(()) } else { fallible::check_room(entries.saturating_mul(BYTES_PER_ENTRY)) }
 }
 
-/// A message's value, and what another thread must call before it uses the tensors on a GPU, if there are any.
 pub struct Decoded<'py> {
     pub value: Bound<'py, PyAny>,
+    /// What another thread must call before it uses the tensors on a GPU, if there are any.
     pub arrived: Option<Py<PyAny>>,
+    /// What must hear where the program takes the value, if that has tensors whose gradients cannot go back.
+    pub unrecorded: Option<Py<PyAny>>,
+    /// What the function of a request is to run with.
+    pub autocast: Option<Autocast>,
 }
 
 /// Rebuilds a message's value. Waits, without the GIL, for references to be confirmed and tensors to arrive.
@@ -284,13 +267,13 @@ fn receive<'py>(py: Python<'py>, agent: &Agent, mut message: Incoming) -> PyResu
     let arrived = record_arrival(py, &blocks)?;
     // A tensor that is made in inference mode could never be trained on, and which thread decodes is chance.
     if blocks.is_empty() || !hooks(py).is_inference_mode.call0(py)?.is_truthy(py)? {
-        return Ok(Decoded { value: rebuild(py, agent, message, blocks)?, arrived });
+        return rebuild(py, agent, message, blocks, arrived);
     }
     let guard = hooks(py).inference_mode.call1(py, (false,))?;
     guard.call_method0(py, intern!(py, "__enter__"))?;
-    let value = rebuild(py, agent, message, blocks);
+    let decoded = rebuild(py, agent, message, blocks, arrived);
     guard.call_method1(py, intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
-    Ok(Decoded { value: value?, arrived })
+    decoded
 }
 
 fn rebuild<'py>(
@@ -298,32 +281,27 @@ fn rebuild<'py>(
     agent: &Agent,
     mut message: Incoming,
     blocks: Vec<Arrival>,
-) -> PyResult<Bound<'py, PyAny>> {
+    arrived: Option<Py<PyAny>>,
+) -> PyResult<Decoded<'py>> {
     let mut received = Received { tensors: tensors::rebuild(py, &message.tensors, blocks)?, refs: message.refs };
-    let trailer = match message.format {
+    let mut trailer = match message.format {
         Format::Packed => None,
         Format::Pickle => Some(Trailer::of(&message.body).ok_or_else(malformed)?),
     };
-    let mut origin = trailer.as_ref().and_then(|(trailer, _)| trailer.origin);
-    for (tensor, _) in received.tensors.iter_mut().zip(&message.tensors).filter(|(_, sent)| sent.requires_grad) {
-        match &mut origin {
-            Some((context, message, slot, in_reply)) => {
-                *tensor = hooks(py).attach.call1(py, (&*tensor, *context, *message, *slot, *in_reply))?;
-                *slot = slot.wrapping_add(1);
-            }
-            None => tensor.setattr(py, intern!(py, "requires_grad"), true)?,
-        }
-    }
-    match trailer {
-        None => packed::decode(py, &message.body, &received),
-        Some((Trailer { is_plain: true, .. }, _)) => plain::decode(py, &message.body, received.tensors),
+    let mut notes = trailer.as_mut().and_then(|(trailer, _)| trailer.notes.take()).unwrap_or_default();
+    let context = message.context.as_ref().map(|(context, _)| &**context);
+    let unrecorded = notes.apply(py, (agent, context), &mut received.tensors, &message.tensors)?;
+    let value = match trailer {
+        None => packed::decode(py, &message.body, &received)?,
+        Some((Trailer { is_plain: true, .. }, _)) => plain::decode(py, &message.body, received.tensors)?,
         Some((Trailer { gaps, .. }, size)) => {
             let source = Source::new(message.body, size, gaps as usize, &mut message.buffers).ok_or_else(malformed)?;
             pickled::decode(py, source, message.buffers, received).map_err(|error| {
                 raised(py, hooks(py).unpickling_error.call1(py, (error.into_value(py), &agent.card().name)))
-            })
+            })?
         }
-    }
+    };
+    Ok(Decoded { value, arrived, unrecorded, autocast: notes.autocast })
 }
 
 fn malformed() -> PyErr {

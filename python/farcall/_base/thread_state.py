@@ -9,7 +9,7 @@ from farcall import _native
 from farcall._base import streams
 from farcall._torch import threads
 
-__all__ = ["PROBES", "clean", "set_aside"]
+__all__ = ["PROBES", "Autocast", "clean", "current_autocast", "enable_autocast", "set_aside"]
 
 # Each is true if a function has left something behind in its thread. The native module asks after every call.
 PROBES = (
@@ -17,6 +17,9 @@ PROBES = (
     threads.count_function_modes,
     threads.count_dispatch_modes,
 )
+
+# For each type of device on which autocast is enabled, the name of its dtype.
+Autocast = list[tuple[str, str]]
 
 _AUTOCAST_DTYPES = {"cpu": torch.bfloat16}
 
@@ -50,14 +53,27 @@ def set_aside() -> Callable[[], None]:
     return undo.close
 
 
-def _set_aside_autocast(undo: ExitStack) -> None:
+def current_autocast() -> Autocast:
+    if not threads.is_any_autocast_enabled():
+        return []
     accelerator = torch.accelerator.current_accelerator()
-    for kind in {"cpu", "cuda", accelerator.type if accelerator else "cpu"}:
-        if torch.is_autocast_enabled(kind):
-            undo.callback(torch.set_autocast_enabled, kind, True)
-            undo.callback(torch.set_autocast_dtype, kind, torch.get_autocast_dtype(kind))
-            torch.set_autocast_enabled(kind, False)
-            torch.set_autocast_dtype(kind, _AUTOCAST_DTYPES.get(kind, torch.float16))
+    kinds = filter(torch.is_autocast_enabled, {"cpu", "cuda", accelerator.type if accelerator else "cpu"})
+    return [(kind, str(torch.get_autocast_dtype(kind)).removeprefix("torch.")) for kind in kinds]
+
+
+def enable_autocast(autocast: Autocast) -> None:
+    """It lasts until this thread's state is cleaned or set aside."""
+    for kind, dtype in autocast:
+        torch.set_autocast_enabled(kind, True)
+        torch.set_autocast_dtype(kind, getattr(torch, dtype))
+
+
+def _set_aside_autocast(undo: ExitStack) -> None:
+    autocast = current_autocast()
+    undo.callback(enable_autocast, autocast)
+    for kind, _ in autocast:
+        torch.set_autocast_enabled(kind, False)
+        torch.set_autocast_dtype(kind, _AUTOCAST_DTYPES.get(kind, torch.float16))
     # While the depth is above zero, later blocks would reuse casts of weights that have changed since.
     torch.autocast_increment_nesting()
     while torch.autocast_decrement_nesting() > 0:

@@ -17,6 +17,8 @@ from farcall import _native
 from farcall._base import this_worker, thread_state
 from farcall._base.errors import CallCancelledError, RpcError
 from farcall._base.streams import Arrived, Made
+from farcall._base.unrecorded import Unrecorded
+from farcall.autograd._carrying import autocast_to_carry
 from farcall.serialization._exceptions import as_runtime_error, duplicate
 
 __all__ = ["Future", "StockFuture", "after_callbacks", "completed", "unwatch", "watch"]
@@ -71,6 +73,7 @@ class Future(StockFuture[T]):
     _error: Exception | None = None
     # What a thread must do before its streams use the value. Unset in a program that has not started CUDA.
     _order: Arrived | Made | None = None
+    _unrecorded: Unrecorded | None = None
     # Set from the first callback until the last has run, so that they run in the order in which they were added.
     _callbacks: deque[partial[None]] | None = None
     _runner: int | None = None
@@ -97,6 +100,8 @@ class Future(StockFuture[T]):
             raise duplicate(self._error)
         if self._order is not None:
             self._order.take(self._value)
+        if self._unrecorded is not None:
+            self._unrecorded.locate()
         return self._value
 
     def value(self) -> T:
@@ -159,9 +164,9 @@ class Future(StockFuture[T]):
             idle = self._callbacks is None
             callbacks = self._callbacks = deque() if self._callbacks is None else self._callbacks
             if self._value is _PENDING or (not idle and self._runner != threading.get_ident()):
-                callbacks.append(
-                    partial(_call_back, callback, self, _native.current_context(), torch.is_grad_enabled())
-                )
+                context = _native.current_context()
+                modes = torch.is_grad_enabled(), autocast_to_carry(context)
+                callbacks.append(partial(_call_back, callback, self, context, *modes))
                 return
             if idle:
                 self._callbacks = None
@@ -305,12 +310,17 @@ def _call_logging(callback: Callable[[Any], object], future: Future[Any]) -> Non
 
 
 def _call_back(
-    callback: Callable[[Any], object], future: Future[Any], context: _native.Context | None, grad: bool
+    callback: Callable[[Any], object],
+    future: Future[Any],
+    context: _native.Context | None,
+    grad: bool,
+    autocast: thread_state.Autocast | None,
 ) -> None:
     # Once the agent has stopped this runs on one of the program's threads, whose state must come back.
     outer, restore = _native.current_context(), thread_state.set_aside()
     _native.set_current_context(context)
     torch.set_grad_enabled(grad or context is None)
+    thread_state.enable_autocast(autocast or [])
     torch.init_num_threads()
     was_in_callback, _thread.is_in_callback = _thread.is_in_callback, True
     try:

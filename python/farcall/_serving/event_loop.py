@@ -13,9 +13,9 @@ from typing import Any, TypeVar, TypeVarTuple, cast
 import torch
 
 from farcall import _native
-from farcall._base.thread_state import set_aside
+from farcall._base.thread_state import Autocast, enable_autocast, set_aside
 from farcall._serving.watchdog import Watchdog
-from farcall.autograd._carrying import carried
+from farcall.autograd._carrying import autocast_to_carry, carry
 
 __all__ = ["event_loop", "stop_event_loop"]
 
@@ -24,6 +24,11 @@ Ts = TypeVarTuple("Ts")
 
 _loop: "_Loop | None" = None
 _loop_lock = threading.Lock()
+
+
+def _begin(grad: bool, autocast: Autocast | None) -> None:
+    torch.set_grad_enabled(grad)
+    enable_autocast(autocast or [])
 
 
 class _Isolated(Coroutine[Any, Any, Any]):
@@ -35,7 +40,7 @@ class _Isolated(Coroutine[Any, Any, Any]):
     def __init__(self, coroutine: Coroutine[Any, Any, Any], name: str, watchdog: Watchdog) -> None:
         self._coroutine, self._context = coroutine, _native.current_context()
         self._name, self._watchdog = name, watchdog
-        self._restore: Callable[[], object] = partial(torch.set_grad_enabled, torch.is_grad_enabled())
+        self._restore: Callable[[], object] = partial(_begin, torch.is_grad_enabled(), autocast_to_carry(self._context))
 
     def _step(self, resume: Callable[..., Any], *arguments: Any) -> Any:
         _native.set_current_context(self._context)
@@ -93,7 +98,7 @@ class _Loop:
     def _carry_to_executor(self, executor: Executor | None, func: Callable[[*Ts], T], *args: *Ts) -> asyncio.Future[T]:
         # Any other kind of executor may have to pickle the function, and a context cannot go along.
         if executor is None or isinstance(executor, ThreadPoolExecutor):
-            func = cast(Any, partial(_with_thread_pools, carried(func)))
+            func = cast(Any, partial(_with_thread_pools, carry(func)))
         return self._run_in_executor(executor, func, *args)
 
     def _serve(self) -> None:

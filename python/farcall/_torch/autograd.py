@@ -10,6 +10,8 @@ from farcall._torch.lookup import Missing, field, find, method
 __all__ = [
     "FEATURE",
     "LeafNode",
+    "PythonNode",
+    "base_of_view",
     "current_graph_task",
     "engine",
     "is_multithreading_enabled",
@@ -19,6 +21,7 @@ __all__ = [
     "sequence_number",
     "set_multithreading_enabled",
     "set_sequence_number",
+    "version_of",
     "wrap_engine_entry",
 ]
 
@@ -36,9 +39,14 @@ set_sequence_number = method("torch._C._functions.AccumulateGrad._set_sequence_n
 # The class of the nodes that an autograd `Function` makes.
 node_class = field("torch.autograd.Function._backward_cls", FEATURE)
 
-_UndefinedGrad = find("torch._C._functions.UndefinedGrad", FEATURE)
-# Gives a tensor whose node follows that of its argument.
-link_without_gil = _UndefinedGrad if isinstance(_UndefinedGrad, Missing) else _UndefinedGrad()
+# The base of those classes.
+PythonNode = find("torch.autograd.function.BackwardCFunction", FEATURE)
+version_of = field("torch.Tensor._version", FEATURE)
+base_of_view = field("torch.Tensor._base", FEATURE)
+
+_DelayedError = find("torch._C._functions.DelayedError", FEATURE)
+# Gives a tensor that shares its argument's memory, and whose node follows the argument's. That node must never run.
+link_without_gil = _DelayedError if isinstance(_DelayedError, Missing) else _DelayedError("farcall's link has run", 1)
 
 find("torch.autograd._engine_run_backward", FEATURE)
 

@@ -1,6 +1,10 @@
-"""What sending compiled code needs. Nothing here imports torch's compiler, which takes seconds."""
+"""What compiled code needs. Nothing here imports torch's compiler, which takes seconds."""
 
 import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -14,7 +18,9 @@ __all__ = [
     "ScriptModule",
     "is_operator",
     "load_script",
+    "may_compile_autograd",
     "reduce_compiled",
+    "without_compiled_autograd",
     "wrap_script_module",
 ]
 
@@ -55,3 +61,30 @@ def reduce_compiled(function: FunctionType) -> Any:
 
 def _compile(kind: Any, arguments: tuple[Any, ...], options: dict[str, Any], original: object) -> Any:
     return kind(*arguments, **options)(original)
+
+
+_AUTOGRAD = "torch._dynamo.compiled_autograd"
+_disabling = threading.Lock()
+_disabled = ExitStack()
+_disablers = 0
+
+
+def may_compile_autograd() -> bool:
+    return _disablers > 0 or getattr(sys.modules.get(_AUTOGRAD), "compiled_autograd_enabled", False)
+
+
+@contextmanager
+def without_compiled_autograd() -> Iterator[None]:
+    """The setting is the whole process's, so it comes back when the last thread leaves such a block."""
+    global _disablers
+    with _disabling:
+        if not _disablers:
+            _disabled.enter_context(find(f"{_AUTOGRAD}._disable", "backward passes under compiled autograd")())
+        _disablers += 1
+    try:
+        yield
+    finally:
+        with _disabling:
+            _disablers -= 1
+            if not _disablers:
+                _disabled.close()

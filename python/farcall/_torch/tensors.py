@@ -1,12 +1,18 @@
 """What sending tensors needs."""
 
-import torch
+from typing import Any
 
-from farcall._torch.lookup import field, find, method, optional
+import torch
+from torch.autograd import forward_ad
+
+from farcall._torch.lookup import field, find, flag, method, optional
 
 __all__ = [
+    "IS_WITHOUT_TANGENTS",
     "from_dlpack",
+    "is_transformed",
     "is_zero_tensor",
+    "jagged_options",
     "make_subclass",
     "map_only",
     "negative_view",
@@ -24,6 +30,9 @@ __all__ = [
 
 from_dlpack = optional("torch._C._from_dlpack", "receiving tensors at full speed", torch.from_dlpack)
 is_zero_tensor = optional("torch.Tensor._is_zerotensor", "sending zeros that have no storage", lambda tensor: False)
+is_transformed = optional(
+    "torch._C._functorch.is_functorch_wrapped_tensor", "naming torch.func in errors", lambda tensor: False
+)
 negative_view = find("torch._neg_view", "sending negated views")
 storage_identity = field("torch.UntypedStorage._cdata", "sending tensors of an accelerator")
 map_only = find("torch.utils._pytree.tree_map_only", "RemoteModule on an accelerator")
@@ -45,3 +54,20 @@ share_by_file = method("torch.UntypedStorage._share_filename_cpu_", _SHARED)
 share_by_descriptor = method("torch.UntypedStorage._share_fd_cpu_", _SHARED)
 open_shared_file = find("torch.UntypedStorage._new_shared_filename_cpu", _SHARED)
 open_shared_descriptor = find("torch.UntypedStorage._new_shared_fd_cpu", _SHARED)
+
+# The level of forward-mode differentiation: -1 outside `dual_level`, and 0 within.
+IS_WITHOUT_TANGENTS = flag(forward_ad, "_current_level", "sending tensors at full speed", default=False)
+
+_JAGGED = {
+    option: field(f"torch.nested._internal.nested_tensor.NestedTensor.{name}", "gradients of jagged tensors")
+    for option, name in [
+        ("jagged_dim", "_ragged_idx"),
+        ("min_seqlen", "_maybe_min_seqlen"),
+        ("max_seqlen", "_maybe_max_seqlen"),
+    ]
+}
+
+
+def jagged_options(tensor: torch.Tensor) -> dict[str, Any]:
+    """What `nested_tensor_from_jagged` needs besides the values, offsets and lengths."""
+    return {option: read(tensor) for option, read in _JAGGED.items()}

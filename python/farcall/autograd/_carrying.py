@@ -2,30 +2,49 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from farcall import _native
+from farcall._base.thread_state import Autocast, current_autocast, enable_autocast
 
-__all__ = ["carried", "carry_into_stock_callbacks"]
+__all__ = ["adopt_autocast", "autocast_to_carry", "carry", "carry_into_stock_callbacks"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-def carried(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, to run in the context and grad mode that are current now. Outside a context, `function` itself."""
+def autocast_to_carry(context: _native.Context | None) -> Autocast | None:
+    return current_autocast() if context is not None and context.state.carries_autocast else None
+
+
+def adopt_autocast(context: _native.Context, autocast: Autocast) -> None:
+    """Called before the function of a request that carries autocast."""
+    context.state.carries_autocast = True
+    enable_autocast(autocast)
+
+
+def carry(function: Callable[P, R]) -> Callable[P, R]:
+    """`function`, to run on any thread in the autograd context and the grad mode that are current now.
+
+    Its calls are then recorded, as in `pool.submit(autograd.carry(forward), batch)`. Outside a context this returns
+    `function` itself.
+    """
     context = _native.current_context()
     if context is None or not callable(function):
         return function
-    grad = torch.is_grad_enabled()
+    grad, autocast = torch.is_grad_enabled(), autocast_to_carry(context) or []
 
-    def run(*args: Any) -> Any:
-        outer = _native.current_context()
-        _native.set_current_context(context)
-        try:
-            with torch.set_grad_enabled(grad):
-                return function(*args)
-        finally:
-            _native.set_current_context(outer)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        with ExitStack() as entered:
+            entered.callback(_native.set_current_context, _native.current_context())
+            _native.set_current_context(context)
+            entered.enter_context(torch.set_grad_enabled(grad))
+            for kind, dtype in autocast:
+                entered.enter_context(torch.autocast(kind, getattr(torch, dtype)))
+            return function(*args, **kwargs)
 
     return run
 
@@ -36,7 +55,7 @@ def carry_into_stock_callbacks() -> None:
     def carrying(add: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(add)
         def method(future: object, callback: Callable[..., Any], /) -> Any:
-            return add(future, carried(callback))
+            return add(future, carry(callback))
 
         return method
 

@@ -12,6 +12,7 @@ from farcall import _native
 from farcall._base import this_worker
 from farcall._base.errors import RpcError
 from farcall._base.streams import take_from_default_streams
+from farcall.autograd._partial import remember_what_was_sent
 from farcall.autograd._patches import prepare
 
 __all__ = ["backward", "close", "context", "entered", "find", "get_gradients", "is_available", "open_context"]
@@ -46,6 +47,7 @@ def open_context() -> _native.Context:
 def close(opened: _native.Context) -> None:
     if (current := _native.current_context()) is None or current.id == opened.id:
         _native.set_current_context(None)
+    remember_what_was_sent(opened)
     opened.release()
 
 
@@ -66,10 +68,20 @@ class context:
 
     The context holds the gradients of its backward passes, on each worker for the leaves there. It is released on all
     of them when the block ends.
+
+    Args:
+        autocast: Whether the function of each such call runs under its caller's `torch.autocast`.
     """
+
+    _autocast = False
+
+    def __init__(self, *, autocast: bool = False) -> None:
+        self._autocast = autocast
 
     def __enter__(self) -> int:
         self._opened = open_context()
+        if self._autocast:
+            self._opened.state.carries_autocast = True
         return self._opened.id
 
     def __exit__(self, *exception: object) -> None:
@@ -117,6 +129,7 @@ def backward(context_id: int, roots: Iterable[Tensor], retain_graph: bool = Fals
             raise RpcError(f"root {index} is not a real number: its dtype is {root.dtype}")
         if root.grad_fn is None:
             raise RpcError(f"root {index} does not have a valid gradient function, since it is a leaf")
+    found.state.has_led_a_pass = True
     found.backward(roots, bool(retain_graph))
 
 

@@ -1,6 +1,7 @@
 """What the forward pass adds to torch's graph: a node where a tensor leaves a worker, and one where it arrives."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,25 +9,28 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from farcall import _native
 from farcall._base import this_worker
 from farcall._base.errors import RpcError
 from farcall._torch.autograd import link_without_gil, node_class
 
 __all__ = [
+    "RECEIVERS",
     "ContextState",
+    "Edge",
     "Origin",
-    "Recorder",
     "Stamp",
     "add_node",
     "attach",
     "receive_node",
     "running",
+    "send",
     "token",
 ]
 
 # A message's Lamport time, and its sender's rank and incarnation.
 Stamp = tuple[int, int, int]
+# One tensor of a message.
+Edge = tuple[Stamp, int]
 
 
 class _Running(threading.local):
@@ -55,6 +59,17 @@ def add_node(apply: Callable[..., Tensor], *inputs: object) -> Tensor:
         return apply(*inputs)
 
 
+class Receiver:
+    """Stands for a context that has received tensors, for as long as it lasts or one of their nodes does."""
+
+    def __init__(self, state: "ContextState") -> None:
+        self.state = weakref.ref(state)
+        RECEIVERS.add(self)
+
+
+RECEIVERS: "weakref.WeakSet[Receiver]" = weakref.WeakSet()
+
+
 class ContextState:
     """One worker's part of a context."""
 
@@ -62,6 +77,12 @@ class ContextState:
         # For each message sent, the output of each tensor's `Send`.
         self.sent: dict[Stamp, list[Tensor]] = {}
         self.received: set[Stamp] = set()
+        self.receiver: Receiver | None = None
+        self.receive_nodes: list[weakref.ref[Any]] = []
+        # For the nodes below what replies have sent, the received tensors that each depends on. None if too many.
+        self.sources: dict[Any, frozenset[Edge] | None] = {}
+        self.carries_autocast = False
+        self.has_led_a_pass = False
         # Parameters that arrived. Each is a leaf here, and its gradient also goes back.
         self.parameters: dict[Tensor, Origin] = {}
         self.gradients: dict[Tensor, Tensor] = {}
@@ -70,14 +91,6 @@ class ContextState:
         self.unreduced: dict[Any, list[Tensor]] = {}
         # For each such module, how many messages had been sent when its last forward began.
         self.sent_before: dict[Any, int] = {}
-        # Filled only for `refuse_if_it_crosses`: what the sent tensors depend on, and the first message that does.
-        self.walked: set[Any] = set()
-        self.first_sent: dict[Any, Stamp] = {}
-
-    @staticmethod
-    def record_alone(context: _native.Context, tensor: Tensor) -> "Origin":
-        """For a tensor that travels outside its message's tables. It counts as a request of its own."""
-        return Recorder(context, in_reply=False)(tensor)
 
 
 class Origin(NamedTuple):
@@ -89,8 +102,7 @@ class Origin(NamedTuple):
     in_reply: bool
 
     def attach(self, data: Tensor) -> Tensor:
-        self._arrive()
-        return add_node(Receive.apply, _ANCHOR, self, [data])
+        return add_node(Receive.apply, _ANCHOR, self, [data], self._arrive())
 
     def adopt(self, parameter: Tensor) -> None:
         if state := self._arrive():
@@ -100,6 +112,7 @@ class Origin(NamedTuple):
         if context := this_worker.native().witness(self.context_id, self.message):
             state: ContextState = context.state
             state.received.add(self.message)
+            state.receiver = state.receiver or Receiver(state)
             return state
         return None
 
@@ -112,7 +125,7 @@ class Send(Function):
     """Made as the tensor is sent, which pins its edge against later changes in place."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, edge: tuple[Stamp, int]) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, edge: Edge) -> Tensor:
         ctx.edge, ctx.device = edge, tensor.device
         return token()
 
@@ -124,7 +137,7 @@ class Send(Function):
         return gradient if gradient is None or gradient.device == ctx.device else gradient.to(ctx.device), None
 
 
-def _send(tensor: Tensor, edge: tuple[Stamp, int]) -> Tensor:
+def send(tensor: Tensor, edge: Edge) -> Tensor:
     # An operator on another thread makes a leaf's accumulator under the leaf's lock, and wants the GIL meanwhile.
     # `apply` takes that lock with the GIL held, which is safe only while an accumulator exists.
     _accumulator = link_without_gil(tensor) if tensor.is_leaf else None
@@ -135,41 +148,26 @@ class Receive(Function):
     """The data comes in a list, so that autograd does not take the output for a view of an input."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, origin: Origin, data: list[Tensor]) -> Tensor:
-        ctx.origin = origin
+    def forward(ctx: Any, anchor: Tensor, origin: Origin, data: list[Tensor], state: ContextState | None) -> Tensor:
+        # Once the context has ended, `made_from` has the tokens of what this worker sent for the tensor.
+        ctx.origin, ctx.made_from = origin, ()
+        if state is not None:
+            ctx.receiver = state.receiver
+            state.receive_nodes.append(weakref.ref(ctx))
         ctx.set_materialize_grads(False)
         return data[0].detach()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None, None]:
         if running.share is None:
             raise RpcError(
                 "this backward pass reaches a tensor that came from another worker within a distributed autograd "
                 "context, and cannot follow it there. Use farcall.autograd.backward, or detach the tensor"
             )
         running.share.give_back(ctx.origin, gradients[0])
-        return None, None, None
+        return None, None, None, None
 
 
 def receive_node() -> Any:
     """The class of the nodes that `Receive` makes."""
     return node_class(Receive)
-
-
-class Recorder:
-    """Records the tensors of one message that need a gradient."""
-
-    def __init__(self, context: _native.Context, in_reply: bool) -> None:
-        self._context_id, self._message, self._in_reply = context.id, context.stamp(), in_reply
-        self._tokens: list[Tensor] = []
-        context.state.sent[self._message] = self._tokens
-
-    def __call__(self, tensor: Tensor) -> Origin:
-        return Origin._make(self.record_all([tensor]))
-
-    def record_all(self, tensors: list[Tensor]) -> tuple[int, Stamp, int, bool]:
-        """Returns the fields of the first tensor's `Origin`. The others take the next slots."""
-        first = len(self._tokens)
-        for slot, tensor in enumerate(tensors, first):
-            self._tokens.append(add_node(_send, tensor, (self._message, slot)))
-        return self._context_id, self._message, first, self._in_reply

@@ -1,33 +1,30 @@
 """One worker's share of a backward pass: it walks torch's graph, and then runs torch's engine over it once.
 
-The engine runs on one thread, and waits for each sent message's gradients at a gate. No two workers can wait for each
-other as long as three things hold, and dropping any of them deadlocks:
-
-1. Gates open newest message first, so each is chained to the one before it.
-2. The engine takes the ready node with the highest sequence number. A gate has 0, so it comes last.
-3. A `Send` has 1, and every other node more.
-
-A share with only one such message needs no gate: its `Send` nodes come last, and the first of them waits.
+The engine runs on one thread, and must wait for gradients only when nothing else can run. `_gates` sees to that. A
+share with only one sent message needs no gate: its `Send` nodes come last, and the first of them waits.
 """
 
-import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 from torch.autograd.graph import Node
+from torch.nn import Parameter
 
 from farcall import _native
 from farcall._base.errors import RpcError
 from farcall._base.streams import Made, hand_to_default_streams
 from farcall._torch import autograd as private
-from farcall._torch.autograd import LeafNode, sequence_number, set_sequence_number
+from farcall._torch.autograd import LeafNode, PythonNode, sequence_number, set_sequence_number
+from farcall._torch.compiled import may_compile_autograd, without_compiled_autograd
 from farcall._torch.data_parallel import parameters_of
-from farcall.autograd._graph import ContextState, Origin, Stamp, add_node, receive_node, running, token
+from farcall._torch.sharding import is_flat_parameter, sharded_parameters
+from farcall.autograd._accumulating import add_gradient, divert
+from farcall.autograd._gates import Gates, lowest_other_number
+from farcall.autograd._graph import ContextState, Edge, Origin, Stamp, receive_node, running, token
 from farcall.autograd._leaves import lent
 from farcall.autograd._patches import prepare
 from farcall.autograd._reentry import watch_checkpoint
@@ -35,10 +32,6 @@ from farcall.autograd._replicas import arm, replicas_of
 
 __all__ = ["Share"]
 
-Edge = tuple[Stamp, int]
-
-_hooking = threading.Lock()
-_GATE_NUMBER, _SEND_NUMBER, _LEAST_OTHER_NUMBER = range(3)
 # The gradient of a token, which nothing reads.
 _SEED = token()
 
@@ -46,19 +39,6 @@ _UNDISCOVERED = (
     "a tensor from another worker is used inside a reentrant checkpoint, or a call is made there, where the backward "
     "pass cannot find it in time. Pass use_reentrant=False to checkpoint"
 )
-
-
-class _Gate(Function):
-    @staticmethod
-    def forward(ctx: Any, message: Stamp, *tokens: Tensor) -> Tensor:
-        ctx.message, ctx.count = message, len(tokens)
-        return token()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        assert running.share is not None
-        running.share.take_in(ctx.message)
-        return None, *gradients * ctx.count
 
 
 class Share:
@@ -69,29 +49,39 @@ class Share:
         self._routing, self._roots = routing, roots
         self._context = routing.context
         self._state: ContextState = self._context.state
+        self._shards = sharded_parameters()
         self._seen: set[Node] = set()
+        self._has_own_backward = False
         self._leaves: set[Tensor] = set()
+        # Leaves whose gradient some hook looks for in `.grad`, where the context's is put for the time of the pass.
         self._lent: set[Tensor] = set()
         self._loan: ExitStack | None = None
-        self._replicated = False
+        self._keeps_loan = False
+        # By id: leaves of the graphs that nodes make as they run. The model's, and those that a node made itself.
+        self._late_leaves: WeakValueDictionary[int, Tensor] | None = None
+        self._left_alone: WeakValueDictionary[int, Tensor] | None = None
         self._tokens: dict[Stamp, list[Tensor]] = {}
+        self._shut: list[Stamp] = []
+        self._arrived: dict[Stamp, dict[int, Tensor | None]] = {}
         # For each received message, the slots that are still owed and the gradients of the others.
         self._returning: dict[Stamp, tuple[set[int], dict[int, Tensor | None]]] = {}
         # Those of the gradients that wait there and lie on a GPU. The engine gives each on its own node's stream.
         self._made: dict[Stamp, list[tuple[Made, Tensor]]] = {}
-        self._arrived: dict[Stamp, dict[int, Tensor | None]] = {}
 
     def walk(self, edges: list[Edge]) -> list[Edge]:
         """Walk on from tensors that this worker sent, or from the roots. Returns the received ones that it reaches."""
         starts: list[Any] = [] if edges else [root.grad_fn for root in self._roots]
         for message, slot in edges:
-            sent = self._state.sent[message][slot]
+            sent: Any = self._state.sent[message][slot]
             self._tokens.setdefault(message, []).append(sent)
-            send: Any = sent.grad_fn
-            set_sequence_number(send, _SEND_NUMBER)
-            starts.append(send.next_functions[0][0])
+            starts.append(sent.grad_fn.next_functions[0][0])
         origins, leaves = self._explore(starts, self._seen)
-        self._leaves.update(leaves)
+        for node in leaves:
+            self._leaves.add(leaf := node.variable)
+            if leaf in self._shards:
+                self._lent.add(self._shards[leaf])
+            elif divert(node) or private.post_accumulate_hooks(leaf):
+                self._lent.add(leaf)
         for origin in origins:
             if origin.context_id != self._context.id:
                 raise RpcError(
@@ -100,51 +90,84 @@ class Share:
                 )
         return [(origin.message, origin.slot) for origin in origins]
 
-    def _explore(
-        self, nodes: list[Any], seen: set[Node], wanted: Callable[[Tensor], bool] | None = None
-    ) -> tuple[list[Origin], list[Tensor]]:
-        """Prepare `nodes` and those below. Returns where the received tensors there came from, and the leaves."""
+    def _explore(self, nodes: list[Any], seen: set[Node]) -> tuple[list[Origin], list[Any]]:
+        """Walk `nodes` and those below. Returns where the received tensors there came from, and the leaves' nodes."""
         origins: list[Origin] = []
-        leaves: list[Tensor] = []
-        received = receive_node()
+        leaves: list[Any] = []
+        received, parameters = receive_node(), self._state.parameters
         while nodes:
             node = nodes.pop()
             if node is None or node in seen:
                 continue
             seen.add(node)
             if type(node) is LeafNode:
-                leaf = node.variable
-                if wanted is None or wanted(leaf):
-                    _divert(node)
-                    leaves.append(leaf)
-                    if origin := self._state.parameters.get(leaf):
-                        origins.append(origin)
-                continue
-            if sequence_number(node) < _LEAST_OTHER_NUMBER:
-                set_sequence_number(node, _LEAST_OTHER_NUMBER)
-            if type(node) is received:
+                leaves.append(node)
+                if parameters and (origin := parameters.get(node.variable)):
+                    origins.append(origin)
+            elif type(node) is received:
                 origins.append(node.origin)
-                continue
-            watch_checkpoint(node)
-            nodes += [following for following, _ in node.next_functions]
+            else:
+                if isinstance(node, PythonNode):
+                    self._has_own_backward = True
+                    watch_checkpoint(node)
+                nodes += [following for following, _ in node.next_functions]
         return origins, leaves
 
-    def explore_late(self, outputs: Iterable[Any], wanted: Callable[[Tensor], bool]) -> None:
-        """Take in the `wanted` leaves of a graph that was made while the engine runs."""
-        origins, leaves = self._explore([getattr(output, "grad_fn", None) for output in outputs], set(), wanted)
+    def leave_alone(self, stand_ins: Iterable[object]) -> None:
+        """Note leaves that a running node has made, and whose `.grad` it will read."""
+        if self._left_alone is None:
+            self._late_leaves, self._left_alone = WeakValueDictionary(), WeakValueDictionary()
+        self._left_alone.update({id(leaf): leaf for leaf in stand_ins if isinstance(leaf, Tensor)})
+
+    def explore_late(self, outputs: Iterable[Any], is_the_models: Callable[[Tensor], bool]) -> None:
+        """Take in the model's leaves of a graph that was made while the engine runs."""
+        self.leave_alone(())
+        assert self._late_leaves is not None and self._left_alone is not None
+        origins, nodes = self._explore([getattr(output, "grad_fn", None) for output in outputs], set())
         if origins:
             raise RpcError(_UNDISCOVERED)
-        if not self._lent.issuperset(_reading_grad(set(leaves), replicas_of(set(leaves)))):
+        leaves = set()
+        for node in nodes:
+            leaf = node.variable
+            if id(leaf) not in self._left_alone and is_the_models(leaf):
+                leaves.add(self._late_leaves.setdefault(id(leaf), leaf))
+                if leaf not in self._shards:
+                    divert(node)
+            elif id(leaf) not in self._late_leaves and leaf not in self._leaves:
+                self._left_alone[id(leaf)] = leaf
+        self._lend_late({self._shards[leaf] for leaf in leaves if leaf in self._shards})
+        hooked = {leaf for leaf in leaves if private.post_accumulate_hooks(leaf) and leaf not in self._shards}
+        if not self._lent.issuperset(hooked.union(*map(parameters_of, replicas_of(leaves)))):
             raise RpcError(
                 "parameters of DistributedDataParallel, or with post-accumulate hooks, are used only inside a "
                 "reentrant checkpoint, where the pass cannot find them in time. Pass use_reentrant=False to checkpoint"
             )
 
-    def run(self, gates: list[Stamp], retain_graph: bool) -> None:
+    def _lend_late(self, leaves: set[Tensor]) -> None:
+        if new := leaves - self._lent:
+            self._lent, self._keeps_loan = self._lent | new, True
+            self._loan = self._loan or ExitStack()
+            self._loan.enter_context(lent(list(new), self._state.gradients, self._routing.timeout))
+
+    def run(self, messages: list[Stamp], retain_graph: bool, branches: bool) -> None:
         torch.init_num_threads()
-        tokens = self._tokens[gates[0]] if len(gates) == 1 else self._chain(gates)
+        if any(map(is_flat_parameter, self._lent)):
+            raise RpcError("FullyShardedDataParallel cannot be used in an autograd context. Use fully_shard")
         replicas = replicas_of(self._leaves)
-        self._lent, self._replicated = _reading_grad(self._leaves, replicas), bool(replicas)
+        in_any_order = branches and not self._may_have_collectives(replicas)
+        # A reducer may write the gradient of any of its parameters, used here or not.
+        self._lent.update(*map(parameters_of, replicas))
+        self._keeps_loan = bool(replicas) or not self._leaves.isdisjoint(self._shards)
+        self._shut = list(messages)
+        self._raise_numbers(lowest_other_number(len(messages)))
+        gates = None
+        if len(messages) > 1:
+            gates = Gates([self._tokens[message] for message in messages], self._take_in, in_any_order)
+            heads = gates.heads
+        else:
+            heads = self._tokens[messages[0]] if messages else []
+            for head in heads:
+                set_sequence_number(head.grad_fn, 0)
         outer = running.share, _native.current_context()
         try:
             self._borrow()
@@ -154,7 +177,7 @@ class Share:
                 arm(module, self._context)
             running.share = self
             _native.set_current_context(self._context)
-            _run_engine(self._roots, tokens, retain_graph)
+            _run_engine(self._roots, heads, retain_graph)
             if replicas:
                 # A reducer's gradients may be views of buckets that it fills again in the next pass.
                 self._copy_lent()
@@ -164,14 +187,23 @@ class Share:
             running.share = outer[0]
             _native.set_current_context(outer[1])
             self._repay()
+            if gates is not None:
+                gates.close()
 
-    def _chain(self, gates: list[Stamp]) -> list[Tensor]:
-        """Returns the token of the gate that opens first, if there is one."""
-        last: list[Tensor] = []
-        for message in reversed(gates):
-            last = [add_node(_Gate.apply, message, *last, *self._tokens[message])]
-            set_sequence_number(last[0].grad_fn, _GATE_NUMBER)
-        return last
+    def _may_have_collectives(self, replicas: list[Any]) -> bool:
+        """Every rank of a process group must run those in the same order. One reducer sees to that by itself."""
+        if not (torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1):
+            return False
+        is_unusual = any(type(leaf) not in (Tensor, Parameter) for leaf in self._leaves)
+        has_native_function = any(type(node).__name__ == "CppFunction" for node in self._seen)
+        return self._has_own_backward or has_native_function or is_unusual or bool(self._lent) or len(replicas) > 1
+
+    def _raise_numbers(self, lowest: int) -> None:
+        """A thread numbers its nodes from 0. Their order is kept."""
+        if lowest and min(map(sequence_number, self._seen), default=lowest) < lowest:
+            for node in self._seen:
+                if type(node) is not LeafNode:
+                    set_sequence_number(node, sequence_number(node) + lowest)
 
     def _borrow(self) -> None:
         if self._lent:
@@ -187,19 +219,22 @@ class Share:
             if leaf.grad is not None:
                 leaf.grad = leaf.grad.clone()
 
-    def take_in(self, message: Stamp) -> None:
+    def _take_in(self, reach: int) -> int:
+        """Wait for the gradients of one of the `reach` newest messages that are left, and give its position."""
         # Two passes that kept their leaves while they wait for each other's workers would deadlock. A reducer must
         # keep them, since it serves one pass at a time.
-        if not self._replicated:
+        if not self._keeps_loan:
             self._repay()
-        self._arrived[message] = self._routing.receive(message)
-        if not self._replicated:
+        position, gradients = self._routing.receive(reach)
+        self._arrived[self._shut.pop(position)] = gradients
+        if not self._keeps_loan:
             self._borrow()
+        return position
 
     def gradient_for(self, edge: Edge) -> Tensor | None:
         message, slot = edge
         if message not in self._arrived:
-            self.take_in(message)
+            self._take_in(1)
         return self._arrived[message].pop(slot, None)
 
     def give_back(self, origin: Origin, gradient: Tensor | None) -> None:
@@ -225,47 +260,22 @@ class Share:
         if leaf in self._lent:
             return False
         if gradient is not None and leaf.requires_grad:
-            with self._state.lock:
-                if (total := self._state.gradients.get(leaf)) is None:
-                    self._state.gradients[leaf] = _own_copy(gradient, leaf)
-                else:
-                    self._state.gradients[leaf] = gradient + total if total.is_sparse else total + gradient
+            add_gradient(self._state, leaf, gradient)
         return True
 
 
-def _run_engine(roots: list[Tensor], tokens: list[Tensor], retain_graph: bool) -> None:
+def _run_engine(roots: list[Tensor], heads: list[Tensor], retain_graph: bool) -> None:
     """`torch.autograd.backward` on this thread alone, less the checks that were made when the pass began."""
-    seeds = (*map(torch.ones_like, roots), *[_SEED] * len(tokens))
+    seeds = (*map(torch.ones_like, roots), *[_SEED] * len(heads))
+    arguments = (*roots, *heads), seeds, retain_graph, False, (), True, True
     threaded = private.is_multithreading_enabled()
     private.set_multithreading_enabled(False)
     try:
-        private.engine.run_backward((*roots, *tokens), seeds, retain_graph, False, (), True, True)
+        if may_compile_autograd():
+            # A compiled pass has an order of its own, in which it would wait for gradients too early.
+            with without_compiled_autograd():
+                torch.compiler.disable(private.engine.run_backward)(*arguments)
+        else:
+            private.engine.run_backward(*arguments)
     finally:
         private.set_multithreading_enabled(threaded)
-
-
-def _reading_grad(leaves: set[Tensor], replicas: list[Any]) -> set[Tensor]:
-    """The leaves that a pass which reaches `leaves` must accumulate in `.grad`, since hooks look for it there."""
-    hooked = {leaf for leaf in leaves if private.post_accumulate_hooks(leaf)}
-    # A reducer may write the gradient of any of its parameters, used here or not.
-    return hooked.union(*map(parameters_of, replicas)) if replicas else hooked
-
-
-def _own_copy(gradient: Tensor, leaf: Tensor) -> Tensor:
-    """A copy laid out as `.grad` would be, which fused optimizers rely on."""
-    if gradient.layout == leaf.layout == torch.strided and not leaf.is_nested and gradient.stride() != leaf.stride():
-        return torch.empty_like(leaf, dtype=gradient.dtype).copy_(gradient)
-    return gradient.clone()
-
-
-def _divert(node: Any) -> None:
-    """Have a leaf's gradient go to the running pass, if there is one. The node may go on to serve other passes."""
-    with _hooking:
-        if "farcall" not in (metadata := node.metadata):
-            metadata["farcall"] = True
-            node.register_prehook(partial(_intercept, node.variable))
-
-
-def _intercept(leaf: Tensor, gradients: tuple[Tensor | None]) -> tuple[None] | None:
-    share = running.share
-    return (None,) if share is not None and share.accumulate(leaf, gradients[0]) else None

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
-from farcall import _native
 from farcall._torch.autograd import current_graph_task
 from farcall.autograd._graph import running
 from farcall.autograd._partial import refuse_if_it_crosses
@@ -28,22 +27,20 @@ def watch_checkpoint(node: Any) -> None:
 def _recompute(function: Callable[..., Any], /, *inputs: object, **keywords: object) -> Any:
     outputs = function(*inputs, **keywords)
     if running.share is not None:
-        listed = outputs if isinstance(outputs, tuple | list) else [outputs]
-        given = set(map(id, [*inputs, *keywords.values()]))
-        running.share.explore_late(listed, lambda leaf: id(leaf) not in given)
+        running.share.leave_alone([*inputs, *keywords.values()])
+        running.share.explore_late(outputs if isinstance(outputs, tuple | list) else [outputs], lambda leaf: True)
     return outputs
 
 
 def watched_engine_entry(run: Callable[..., Any]) -> Callable[..., Any]:
-    """`run`, but it looks at each pass that torch's own functions start, within one of ours or within a context."""
+    """`run`, but it looks at each pass that torch's own functions start."""
 
     @functools.wraps(run)
     def watched(outputs: tuple[Tensor, ...], *args: Any, **kwargs: Any) -> Any:
-        if running.share is None:
-            # The fourth is the inputs.
-            if len(args) > 3 and args[3] and (context := _native.current_context()):
-                refuse_if_it_crosses(context, outputs, args[3])
-        elif kwargs.get("accumulate_grad") and current_graph_task() != -1:
+        # The fourth is the inputs.
+        if len(args) > 3 and args[3]:
+            refuse_if_it_crosses(outputs, args[3])
+        if running.share is not None and kwargs.get("accumulate_grad") and current_graph_task() != -1:
             # Here Parameters are the model's. The node reads `.grad` of the leaves that it made itself.
             running.share.explore_late(outputs, lambda leaf: isinstance(leaf, Parameter))
         return run(outputs, *args, **kwargs)

@@ -90,7 +90,7 @@ class _Table:
             reduced = self._pickler_reduce(value)
         context = _sending.context
         if context and reduced is not NotImplemented and isinstance(value, torch.Tensor) and value.requires_grad:
-            return with_origin(value, reduced, context.state.record_alone(context, value))
+            return with_origin(value, reduced, context.record_alone(value))
         if reduced is NotImplemented and self._leaves_out(value):
             self.entries.append(value)
             return _from_table, (len(self.entries) - 1,)

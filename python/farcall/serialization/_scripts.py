@@ -30,7 +30,7 @@ def reduce_script_module(module: Any) -> Any:
     origins = {}
     if torch.is_grad_enabled() and (context := _native.current_context()):
         trained = ((name, parameter) for name, parameter in module.named_parameters() if parameter.requires_grad)
-        origins = {name: context.state.record_alone(context, parameter) for name, parameter in trained}
+        origins = {name: context.record_alone(parameter) for name, parameter in trained}
     return _load_module, (module.save_to_buffer(), origins)
 
 

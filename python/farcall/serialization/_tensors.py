@@ -9,14 +9,16 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
 from farcall._base.errors import RpcError
 from farcall._base.streams import completed
+from farcall._base.unrecorded import Unrecorded
 from farcall._torch import tensors as private
 
-__all__ = ["PLAIN_DTYPES", "Origin", "reduce_tensor", "with_origin"]
+__all__ = ["PLAIN_DTYPES", "Origin", "reduce_tensor", "refuse_tangents", "refuse_transformed", "with_origin"]
 
 PLAIN_DTYPES = frozenset(
     {
@@ -36,11 +38,18 @@ class Origin(Protocol):
     def adopt(self, parameter: Tensor) -> None: ...
 
 
-def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None) -> Any:
+def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None, in_reply: bool = False) -> Any:
     """`record` is given if the tensor's gradient must come back."""
     kind = type(tensor)
     if is_lazy(tensor):
         return NotImplemented
+    refuse_transformed(tensor)
+    scope, flag = private.IS_WITHOUT_TANGENTS
+    if not scope[flag]:
+        refuse_tangents([tensor])
+    if record is not None and tensor.layout == torch.jagged:
+        # Its gradient must have the sender's own offsets, so it goes through the values.
+        return _rebuild_jagged, (tensor.values(), tensor.offsets(), tensor.lengths(), private.jagged_options(tensor))  # type: ignore[attr-defined]
     reduces_itself = (
         kind.__reduce_ex__ not in _STOCK_REDUCERS
         or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -56,7 +65,35 @@ def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None) -> 
     with private.without_subclass_functions():
         origin = None if record is None else record(tensor)
         arguments = (Tensor.detach(tensor), kind, tensor.requires_grad, origin)
-    return _rebuild_tensor, arguments, tensor.__getstate__(), None, None, _set_state
+        rebuild = _rebuild_unrecorded if in_reply and origin is None and not tensor.is_leaf else _rebuild_tensor
+    return rebuild, arguments, tensor.__getstate__(), None, None, _set_state
+
+
+def refuse_tangents(tensors: list[Tensor]) -> None:
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors if tensor.layout == torch.strided):
+        raise RpcError(
+            "cannot send a tensor with a forward-mode tangent, which would be lost. Send both parts of "
+            "`forward_ad.unpack_dual(tensor)`, and have the callee make a dual tensor of them"
+        )
+
+
+def refuse_transformed(tensor: Tensor) -> None:
+    if private.is_transformed(tensor):
+        raise RpcError(
+            "cannot send a tensor from inside a torch.func transform, which cannot follow a call. Apply the transform "
+            "on the callee, or use farcall.autograd.backward"
+        )
+
+
+def _rebuild_unrecorded(*arguments: Any) -> Tensor:
+    tensor = _rebuild_tensor(*arguments)
+    Unrecorded([tensor])
+    return tensor
+
+
+def _rebuild_jagged(values: Tensor, offsets: Tensor, lengths: Tensor | None, options: dict[str, Any]) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.nested.nested_tensor_from_jagged(values, offsets, lengths, **options)
 
 
 def _rebuild_tensor(data: Tensor, kind: type[Tensor], requires_grad: bool, origin: Origin | None) -> Tensor:

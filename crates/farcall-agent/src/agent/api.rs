@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use farcall_link::{Plugin, Pool};
 use farcall_proto::WorkerId;
-use farcall_proto::backward::MessageId;
+use farcall_proto::backward::{Edge, MessageId};
 use farcall_proto::card::Card;
 use farcall_proto::envelope::Fault;
 use farcall_proto::gather::Ticket;
@@ -247,6 +247,16 @@ impl Agent {
         graph: impl FnOnce(&Arc<Pass>) -> Result<Arc<dyn Graph>, Fault>,
     ) -> Result<(), Error> {
         self.passes.lead(context, retain_graph, graph)
+    }
+
+    /// The tensors that this worker sent, and on which the received `edges` depend. No gradient is computed.
+    pub fn trace(
+        &self,
+        context: &Arc<Context>,
+        edges: Vec<Edge>,
+        graph: impl FnOnce(&Arc<Pass>) -> Result<Arc<dyn Graph>, Fault>,
+    ) -> Result<Vec<Edge>, Error> {
+        self.passes.trace(context, edges, graph)
     }
 }
 

@@ -10,6 +10,7 @@ use farcall_proto::handshake::{Refusal, Standing};
 use farcall_proto::roster::Snapshot;
 
 use super::Agent;
+use crate::autograd::Gradients;
 use crate::call::Heading;
 use crate::message::trailing_size;
 use crate::net::{Delivery, Ending, Peer, Upcalls, Urgency};
@@ -38,8 +39,10 @@ impl Upcalls for Agent {
                 self.caller.finish(call, from.id, shortage.map_or(Ok(reply), Err));
             }
             Envelope::Gradients(pass, message, contents) => {
-                let gradients = open(contents, false)?;
-                self.passes.take_gradients(from.id, pass, message, shortage.map_or(Ok(gradients), Err));
+                let mut gradients = open(contents, false)?;
+                let context = gradients.context.take().map(|(context, _)| context);
+                let gradients = Gradients { from: from.id, message, contents: shortage.map_or(Ok(gradients), Err) };
+                self.passes.take_gradients(pass, context, gradients);
             }
             Envelope::Chunk(number) => {
                 messenger.transfers.receive(from.id, number, shortage.map_or(Ok(parts.pop()), Err))?;

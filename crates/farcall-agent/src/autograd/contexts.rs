@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use farcall_proto::WorkerId;
-use farcall_proto::backward::MessageId;
+use farcall_proto::backward::{Lineage, MessageId, PassId};
 use farcall_proto::contexts::{ContextId, Contexts, Note};
 use farcall_proto::envelope::Control;
 use parking_lot::Mutex;
 
+use super::Gradients;
 use crate::local::Local;
 use crate::net::{Network, Urgency};
 use crate::scheduler::Scheduler;
@@ -18,18 +19,25 @@ use crate::{Error, Value};
 
 /// Bits of a context's number below the creator's rank.
 const SERIAL_BITS: u32 = 48;
+/// Gradients that come early beyond so many messages are dropped, and their pass times out.
+const MOST_EARLY: usize = 1 << 20;
 
 /// One worker's part of an autograd context.
 pub struct Context {
     id: ContextId,
     callees: Mutex<BTreeSet<u32>>,
+    /// Gradients that have come before the leader's word of their pass.
+    early: Mutex<Vec<(PassId, Gradients)>>,
+    /// What this worker knows of how the context's tensors were made.
+    pub lineage: Mutex<Lineage>,
     /// Whatever the runtime records in the context.
     pub state: OnceLock<Value>,
 }
 
 impl Context {
     fn new(id: ContextId) -> Arc<Self> {
-        Arc::new(Self { id, callees: Mutex::default(), state: OnceLock::new() })
+        let (callees, early, lineage, state) = Default::default();
+        Arc::new(Self { id, callees, early, lineage, state })
     }
 
     /// The context's number and creator.
@@ -44,6 +52,18 @@ impl Context {
 
     pub(crate) fn note_callee(&self, callee: WorkerId) {
         self.callees.lock().insert(callee.rank);
+    }
+
+    /// Those of a pass that has failed stay until the context ends.
+    pub(super) fn keep_early(&self, pass: PassId, gradients: Gradients) {
+        let mut early = self.early.lock();
+        if early.len() < MOST_EARLY {
+            early.push((pass, gradients));
+        }
+    }
+
+    pub(super) fn take_early(&self, pass: PassId) -> Vec<Gradients> {
+        self.early.lock().extract_if(.., |(of, _)| *of == pass).map(|(_, gradients)| gradients).collect()
     }
 }
 

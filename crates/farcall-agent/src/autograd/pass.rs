@@ -1,17 +1,19 @@
-//! One backward pass. Its leader finds who takes part, and then each runs its share once.
+//! One worker's share of a backward pass: the gradients that it waits for, and those that it sends.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-use farcall_proto::backward::{Discovery, Edge, MessageId, PassId, Routes};
-use farcall_proto::envelope::{Envelope, Fault, FaultKind, Op};
-use farcall_proto::{WorkerId, decode};
+use farcall_proto::WorkerId;
+use farcall_proto::backward::{Edge, Mark, MessageId, PassId, Routes};
+use farcall_proto::envelope::{Envelope, Fault};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::Passes;
+use super::supervision::{Supervisor, Workload};
 use crate::local::{KeptAgent, deadline};
 use crate::net::Urgency;
-use crate::{Agent, Call, Context, Direction, Error, Incoming, Invocation, Notify, Outgoing};
+use crate::{Agent, Context, Direction, Error, Incoming, Notify, Outgoing};
 
 /// One worker's autograd graph, as a pass sees it.
 pub trait Graph: Send + Sync {
@@ -19,29 +21,48 @@ pub trait Graph: Send + Sync {
     /// Returns the received tensors that it reaches.
     fn walk(&self, edges: &[Edge]) -> Result<Vec<Edge>, Fault>;
 
-    /// Runs the engine once over all that was walked. It gets each of `gates`, in that order, from
+    /// Runs the engine once over all that was walked. It gets each of `gates`, which are newest first, from
     /// [`Pass::receive`], and gives each received message's gradients to [`Pass::send`].
-    fn run(&self, gates: &[MessageId], retain_graph: bool) -> Result<(), Fault>;
+    fn run(&self, gates: &[MessageId], orders: Orders) -> Result<(), Fault>;
+}
+
+/// How every worker is to run its share.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Orders {
+    /// Whether the graph must serve another pass.
+    pub retain_graph: bool,
+    /// Whether gradients may come in another order than that of the gates.
+    pub branches: bool,
+}
+
+/// The gradients of one forward message, or why they did not fit.
+pub(crate) struct Gradients {
+    pub from: WorkerId,
+    pub message: MessageId,
+    pub contents: Result<Incoming, Error>,
 }
 
 /// The routing of one pass on one worker.
 pub struct Pass {
-    passes: Arc<Passes>,
+    pub(super) passes: Arc<Passes>,
     agent: KeptAgent,
     pub(super) id: PassId,
     context: Arc<Context>,
     routes: Mutex<Routes>,
-    inbox: Mutex<BTreeMap<MessageId, Incoming>>,
+    inbox: Mutex<BTreeMap<(MessageId, WorkerId), Incoming>>,
     /// The first failure, which is the cause of any others.
     failure: OnceLock<Fault>,
+    pub(super) workload: Mutex<Workload>,
+    /// Only the leader's has workers to look after.
+    pub(super) supervisor: Mutex<Supervisor>,
     pub(super) changed: Notify,
 }
 
 impl Pass {
     pub(super) fn new(passes: &Arc<Passes>, id: PassId, context: &Arc<Context>) -> Arc<Self> {
-        let (routes, inbox, failure, changed) = Default::default();
-        let (agent, context) = (passes.local.keep_agent(), context.clone());
-        Arc::new(Self { passes: passes.clone(), agent, id, context, routes, inbox, failure, changed })
+        let (routes, inbox, failure, workload, supervisor, changed) = Default::default();
+        let (passes, agent, context) = (passes.clone(), passes.local.keep_agent(), context.clone());
+        Arc::new(Self { passes, agent, id, context, routes, inbox, failure, workload, supervisor, changed })
     }
 
     /// The agent that the pass runs on.
@@ -60,27 +81,53 @@ impl Pass {
     }
 
     /// Sends a received message's gradients to its sender. `direction` is the opposite of that message's.
-    pub fn send(&self, message: MessageId, direction: Direction, gradients: Outgoing<'_>) -> Result<(), Error> {
+    pub fn send(&self, message: MessageId, direction: Direction, mut gradients: Outgoing<'_>) -> Result<(), Error> {
         let Passes { local, network, messenger, .. } = &*self.passes;
         local.check_running()?;
         let peer = network.peer(message.sender);
         peer.check_live()?;
+        gradients.context = Some((self.context.clone(), false));
         let packed = messenger.pack(&peer, direction, gradients, deadline(local.timeout()))?;
         let envelope = |contents| Envelope::Gradients(self.id, message, contents);
         let ticket = messenger.transmit(&peer, packed, 0, Urgency::Now, envelope)?;
         messenger.capture(ticket)
     }
 
-    /// Waits for the gradients of a message that this worker sent.
-    pub fn receive(&self, message: MessageId) -> Result<Incoming, Error> {
-        let Passes { local, scheduler, network, .. } = &*self.passes;
-        let debtor = self.routes.lock().debtor(message);
-        let debtor = debtor.map(|debtor| network.peer(debtor));
-        scheduler.wait(&self.changed, deadline(local.timeout()), "gradients from another worker", || {
-            let lost = debtor.as_ref().and_then(|debtor| debtor.check_live().err());
+    /// Waits for the gradients of any of the `reach` newest gates that are still shut, and opens that gate.
+    /// Gives its position among those, and the gradients.
+    pub fn receive(&self, reach: usize) -> Result<(usize, Incoming), Error> {
+        let network = &self.passes.network;
+        let gates: Vec<_> = self.routes.lock().gates().take(reach).collect();
+        let arrived = || {
+            let mut inbox = self.inbox.lock();
+            gates.iter().enumerate().find_map(|(position, gate)| Some((position, inbox.remove(gate)?)))
+        };
+        let (position, gradients) = self.wait(|| {
+            // Looked at first, since a worker's last gradients are delivered before it is gone.
+            let lost = gates.iter().find_map(|(_, debtor)| network.peer(*debtor).check_live().err());
             let failure = self.failure.get().map(|fault| Err(network.error_of(fault.clone())));
-            failure.or_else(|| self.inbox.lock().remove(&message).map(Ok)).or(lost.map(Err))
-        })?
+            failure.or_else(|| arrived().map(Ok)).or(lost.map(Err))
+        })??;
+        self.routes.lock().open(gates[position].0);
+        Ok((position, gradients))
+    }
+
+    /// The time does not count as this worker's. The leader spends it on looking after the others, and ends their
+    /// waits if the pass has stalled.
+    pub(super) fn wait<T>(&self, mut ready: impl FnMut() -> Option<T>) -> Result<T, Error> {
+        let Passes { local, scheduler, .. } = &*self.passes;
+        let limit = local.timeout().filter(|_| self.id.leader == local.id());
+        self.workload.lock().pause();
+        self.supervisor.lock().note_progress();
+        let outcome = loop {
+            let next_look = deadline(limit.map(Supervisor::interval));
+            match (scheduler.wait(&self.changed, next_look, "", &mut ready), limit) {
+                (Err(Error::Timeout(_)), Some(limit)) => self.look_after_others(limit),
+                (outcome, _) => break outcome,
+            }
+        };
+        self.workload.lock().resume();
+        outcome
     }
 
     /// Why the pass has failed here, if it has.
@@ -94,21 +141,17 @@ impl Pass {
         self.changed.notify();
     }
 
-    /// Takes in the gradients of `message`, or why they did not fit, if `from` owes them.
-    pub(super) fn take_gradients(&self, from: WorkerId, message: MessageId, gradients: Result<Incoming, Error>) {
-        if self.routes.lock().debtor(message) != Some(from) {
-            return;
-        }
-        match gradients {
+    pub(super) fn take_gradients(&self, Gradients { from, message, contents }: Gradients) {
+        match contents {
             Ok(gradients) => {
-                let _repeated = self.inbox.lock().insert(message, gradients);
+                let _repeated = self.inbox.lock().insert((message, from), gradients);
                 self.changed.notify();
             }
             Err(error) => self.fail(error.into()),
         }
     }
 
-    pub(super) fn walk(&self, graph: &dyn Graph, marks: Vec<(Edge, WorkerId)>) -> Result<Vec<Edge>, Fault> {
+    pub(super) fn walk(&self, graph: &dyn Graph, marks: Vec<Mark>) -> Result<Vec<Edge>, Fault> {
         for (edge, receiver) in &marks {
             self.routes.lock().expect(edge.message, *receiver);
         }
@@ -117,68 +160,13 @@ impl Pass {
         Ok(reached)
     }
 
-    pub(super) fn run(&self, graph: &dyn Graph, retain_graph: bool) -> Result<(), Fault> {
-        let gates = self.routes.lock().gates();
-        graph.run(&gates, retain_graph)
-    }
-
-    fn ask(&self, to: WorkerId, op: Op, body: &[u8]) -> Result<Arc<Call>, Error> {
-        let message =
-            Outgoing { body: body.into(), context: Some((self.context.clone(), true)), ..Outgoing::default() };
-        let timeout = self.passes.local.timeout();
-        self.passes.caller.start(Invocation { to, op, function: "backward".into(), message, timeout })
-    }
-
-    fn answer(&self, call: &Call) -> Result<Incoming, Fault> {
-        self.passes.caller.await_call(call, None)?;
-        let reply = call.take().expect("each answer is taken once")?;
-        reply.fault.map_or(Ok(reply.message), Err)
-    }
-
-    pub(super) fn discover(&self, graph: &dyn Graph, discovery: &mut Discovery) -> Result<(), Fault> {
-        let me = self.passes.local.id();
-        discovery.found(me, self.walk(graph, Vec::new())?);
-        loop {
-            let mut round = discovery.round();
-            if round.is_empty() {
-                return Ok(());
-            }
-            let own = round.remove(&me);
-            let ask = |(worker, marks)| Ok((worker, self.ask(worker, Op::Discover(self.id, marks), &[])?));
-            let calls = round.into_iter().map(ask).collect::<Result<Vec<_>, Error>>()?;
-            if let Some(marks) = own {
-                discovery.found(me, self.walk(graph, marks)?);
-            }
-            for (worker, call) in calls {
-                let edges = decode::<Vec<Edge>>(&self.answer(&call)?.body, "list of edges");
-                discovery.found(worker, edges.map_err(|violation| Fault::new(FaultKind::Agent, violation))?);
-            }
+    /// `marks` are those of this worker's edges that it has not yet walked on from.
+    pub(super) fn run(&self, graph: &dyn Graph, marks: Vec<Mark>, orders: Orders) -> Result<(), Fault> {
+        self.workload.lock().resume();
+        if !marks.is_empty() {
+            self.walk(graph, marks)?;
         }
-    }
-
-    /// Has every worker run its share. `calls` are left for the caller to wind down.
-    pub(super) fn run_all(
-        self: &Arc<Self>,
-        graph: &dyn Graph,
-        others: &[WorkerId],
-        retain_graph: bool,
-        calls: &mut Vec<Arc<Call>>,
-    ) -> Result<(), Fault> {
-        let running = Arc::new(Mutex::new(others.len()));
-        for &worker in others {
-            let call = self.ask(worker, Op::Backward(self.id), &[retain_graph.into()])?;
-            calls.push(call.clone());
-            let (pass, running, ended) = (self.clone(), running.clone(), call.clone());
-            call.on_done(move || {
-                if let Err(fault) = pass.answer(&ended) {
-                    let _ = pass.failure.set(fault);
-                }
-                *running.lock() -= 1;
-                pass.changed.notify();
-            });
-        }
-        self.run(graph, retain_graph)?;
-        let over = || (*running.lock() == 0 || self.failure.get().is_some()).then_some(());
-        Ok(self.passes.scheduler.wait(&self.changed, None, "the backward pass", over)?)
+        let gates: Vec<_> = self.routes.lock().gates().map(|(message, _)| message).collect();
+        graph.run(&gates, orders)
     }
 }

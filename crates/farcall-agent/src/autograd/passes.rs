@@ -6,17 +6,18 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use farcall_proto::backward::{Discovery, Edge, MessageId, PassId};
+use farcall_proto::backward::{Discovery, Edge, Mark, PassId};
 use farcall_proto::envelope::{Control, Fault, FaultKind};
-use farcall_proto::{WorkerId, encode};
+use farcall_proto::{WorkerId, decode, encode};
 use parking_lot::Mutex;
 
+use super::Gradients;
 use crate::call::Caller;
 use crate::local::Local;
 use crate::message::Messenger;
 use crate::net::{Network, Urgency};
 use crate::scheduler::Scheduler;
-use crate::{Call, Context, Error, Graph, Incoming, Pass};
+use crate::{Context, Error, Graph, Incoming, Pass};
 
 /// How long a failed pass waits for the other workers to stop, so that the next finds them free.
 const WIND_DOWN: Duration = Duration::from_millis(500);
@@ -68,52 +69,89 @@ impl Passes {
         retain_graph: bool,
         graph: impl FnOnce(&Arc<Pass>) -> Result<Arc<dyn Graph>, Fault>,
     ) -> Result<(), Error> {
-        self.local.check_running()?;
-        let me = self.local.id();
-        let pass = Pass::new(self, PassId { leader: me, serial: self.serials.fetch_add(1, Relaxed) }, context);
-        let graph = graph(&pass).map_err(Error::Fault)?;
+        let (pass, graph) = self.begin(context, graph)?;
         self.shares.lock().insert(pass.id, Share { pass: pass.clone(), graph: None });
         let (mut discovery, mut calls) = (Discovery::default(), Vec::new());
-        let discovered = pass.discover(&*graph, &mut discovery);
-        let others: Vec<WorkerId> = discovery.workers().iter().copied().filter(|worker| *worker != me).collect();
-        if let Err(fault) = discovered.and_then(|()| pass.run_all(&*graph, &others, retain_graph, &mut calls)) {
+        let mut run = || {
+            pass.discover(&*graph, pass.walk(&*graph, Vec::new())?, &mut discovery)?;
+            pass.run_all(&*graph, &discovery, retain_graph, &mut calls)
+        };
+        if let Err(fault) = run() {
             pass.fail(fault);
         }
         let _share = self.shares.lock().remove(&pass.id);
         let Some(fault) = pass.failure() else { return Ok(()) };
         if !self.local.is_stopped() {
-            self.wind_down(pass.id, fault, &others, &calls);
+            self.call_off(pass.id, &discovery, &fault.message);
+            let end = Instant::now() + WIND_DOWN;
+            let _ = calls.iter().try_for_each(|call| self.caller.await_call(call, Some(end)));
         }
         Err(self.network.error_of(fault.clone()))
     }
 
-    fn wind_down(&self, id: PassId, fault: &Fault, others: &[WorkerId], calls: &[Arc<Call>]) {
-        for &worker in others {
-            self.network.tell_worker(worker, Control::Abort(id, fault.message.clone()), Urgency::Now);
-        }
-        let end = Instant::now() + WIND_DOWN;
-        let _ = calls.iter().try_for_each(|call| self.caller.await_call(call, Some(end)));
+    /// Leads only the discovery of a pass that starts at the received `edges`. Gives this worker's edges in it.
+    pub fn trace(
+        self: &Arc<Self>,
+        context: &Arc<Context>,
+        edges: Vec<Edge>,
+        graph: impl FnOnce(&Arc<Pass>) -> Result<Arc<dyn Graph>, Fault>,
+    ) -> Result<Vec<Edge>, Error> {
+        let (pass, graph) = self.begin(context, graph)?;
+        let mut discovery = Discovery::default();
+        let outcome = pass.discover(&*graph, edges, &mut discovery);
+        self.call_off(pass.id, &discovery, "");
+        outcome.map_err(|fault| self.network.error_of(fault))?;
+        Ok(discovery.reached().iter().copied().filter(|edge| edge.message.sender == self.local.id()).collect())
     }
 
-    /// Makes this worker's share when discovery first reaches it. This happens on arrival, so that an
+    fn begin(
+        self: &Arc<Self>,
+        context: &Arc<Context>,
+        graph: impl FnOnce(&Arc<Pass>) -> Result<Arc<dyn Graph>, Fault>,
+    ) -> Result<(Arc<Pass>, Arc<dyn Graph>), Error> {
+        self.local.check_running()?;
+        let id = PassId { leader: self.local.id(), serial: self.serials.fetch_add(1, Relaxed) };
+        let pass = Pass::new(self, id, context);
+        let graph = graph(&pass).map_err(Error::Fault)?;
+        Ok((pass, graph))
+    }
+
+    fn call_off(&self, id: PassId, discovery: &Discovery, reason: &str) {
+        for &worker in discovery.shares().keys().filter(|worker| **worker != id.leader) {
+            self.network.tell_worker(worker, Control::Abort(id, reason.into()), Urgency::Now);
+        }
+    }
+
+    /// Makes this worker's share when the leader's first request comes. This happens on arrival, so that an
     /// abort which follows the request finds the share.
     pub fn join(self: &Arc<Self>, id: PassId, message: &Incoming) {
         if let Some((context, _)) = message.context.as_ref().filter(|_| id.leader == message.from) {
             self.shares.lock().entry(id).or_insert_with(|| Share { pass: Pass::new(self, id, context), graph: None });
+            self.take_early_gradients(id, context);
         }
     }
 
     /// Walks on from `marks` for the leader. Gives the body of the reply.
-    pub fn discover(&self, id: PassId, marks: Vec<(Edge, WorkerId)>) -> Result<Vec<u8>, Fault> {
+    pub fn discover(&self, id: PassId, marks: Vec<Mark>) -> Result<Vec<u8>, Fault> {
         let (pass, graph) = self.share(id)?;
         Ok(encode(&pass.walk(&*graph, marks)?))
     }
 
     /// Runs this worker's share, and forgets it. `body` is the request's.
-    pub fn run(&self, id: PassId, body: &[u8]) -> Result<(), Fault> {
-        let outcome = self.share(id).and_then(|(pass, graph)| pass.run(&*graph, body == [1]));
+    pub fn run(&self, id: PassId, marks: Vec<Mark>, body: &[u8]) -> Result<(), Fault> {
+        let orders = decode(body, "orders").map_err(|violation| Fault::new(FaultKind::Agent, violation));
+        let outcome = self.share(id).and_then(|(pass, graph)| pass.run(&*graph, marks, orders?));
         let _share = self.shares.lock().remove(&id);
         outcome
+    }
+
+    /// Gives the body of the reply. A share that has just ended has worked for no time.
+    pub fn progress(&self, id: PassId) -> Vec<u8> {
+        encode(&self.pass(id).map_or(Duration::ZERO, |pass| pass.workload.lock().total()))
+    }
+
+    fn pass(&self, id: PassId) -> Option<Arc<Pass>> {
+        self.shares.lock().get(&id).map(|share| share.pass.clone())
     }
 
     fn share(&self, id: PassId) -> Result<(Arc<Pass>, Arc<dyn Graph>), Fault> {
@@ -125,10 +163,26 @@ impl Passes {
         Ok((pass, graph))
     }
 
-    pub fn take_gradients(&self, from: WorkerId, id: PassId, message: MessageId, gradients: Result<Incoming, Error>) {
-        let pass = self.shares.lock().get(&id).map(|share| share.pass.clone());
-        if let Some(pass) = pass {
-            pass.take_gradients(from, message, gradients);
+    /// Another worker's gradients may overtake the leader's request. They then wait in their `context`.
+    pub fn take_gradients(&self, id: PassId, context: Option<Arc<Context>>, gradients: Gradients) {
+        if let Some(pass) = self.pass(id) {
+            pass.take_gradients(gradients);
+        } else if let Some(context) = context.as_ref().filter(|_| id.leader != self.local.id()) {
+            context.keep_early(id, gradients);
+            // The request may have come meanwhile.
+            self.take_early_gradients(id, context);
+        }
+        // It may have been released meanwhile, and its state must not be dropped on a thread that reads a link.
+        if let Some(context) = context.and_then(Arc::into_inner) {
+            self.scheduler.discard(Arc::new(context));
+        }
+    }
+
+    fn take_early_gradients(&self, id: PassId, context: &Context) {
+        if let Some(pass) = self.pass(id) {
+            for gradients in context.take_early(id) {
+                pass.take_gradients(gradients);
+            }
         }
     }
 

@@ -144,7 +144,7 @@ impl Callee {
         if let Some(size) = charge.filter(|_| is_own) {
             self.messenger.queued_for_self.fetch_add(size, Relaxed);
         }
-        if let Op::Discover(pass, _) = &op {
+        if let Op::Discover(pass, _) | Op::Backward(pass, _) = &op {
             self.passes.join(*pass, &message);
         }
         let created = op.creates().then(|| message.refs.remove(0));
@@ -236,14 +236,15 @@ impl Callee {
 
     fn start(&self, request: Box<Waiting>) {
         trace(&self.local, Step::Serve(&request.function), &request.responder.peer, request.responder.call);
-        if !matches!(request.op, Op::Discover(..) | Op::Backward(_)) {
+        if !matches!(request.op, Op::Discover(..) | Op::Backward(..) | Op::Progress(_)) {
             return self.local.runtime.serve(Request(request));
         }
         let Waiting { op, message, mut responder, .. } = *request;
         responder.started();
         let outcome = match op {
             Op::Discover(pass, marks) => self.passes.discover(pass, marks),
-            Op::Backward(pass) => self.passes.run(pass, &message.body).map(|()| Vec::new()),
+            Op::Backward(pass, marks) => self.passes.run(pass, marks, &message.body).map(|()| Vec::new()),
+            Op::Progress(pass) => Ok(self.passes.progress(pass)),
             _ => unreachable!("the runtime serves the other ops"),
         };
         match outcome {

@@ -68,7 +68,7 @@ impl Messenger {
             buffers: Vec::new(),
             tensors: Vec::new(),
             refs: self.references.import(contents.refs, peer.id),
-            context: None,
+            context: contents.context.and_then(|(id, recording)| Some((self.contexts.meet(id, false)?, recording))),
             deadline: None,
             blocks: Vec::new(),
             routed: Vec::new(),

@@ -99,8 +99,19 @@ fn controls() -> Vec<Control> {
 }
 
 pub fn all() -> Vec<Envelope> {
-    let discover = Op::Discover(PASS, vec![(Edge { message: MESSAGE, slot: 2 }, WORKER)]);
-    let ops = [Op::Call, Op::Service, Op::Create, Op::Fetch, Op::CallOn, Op::CreateOn, discover, Op::Backward(PASS)];
+    let marks = vec![(Edge { message: MESSAGE, slot: 2 }, WORKER)];
+    let (discover, backward) = (Op::Discover(PASS, marks.clone()), Op::Backward(PASS, marks));
+    let ops = [
+        Op::Call,
+        Op::Service,
+        Op::Create,
+        Op::Fetch,
+        Op::CallOn,
+        Op::CreateOn,
+        discover,
+        backward,
+        Op::Progress(PASS),
+    ];
     let request = |op| Envelope::Request {
         call: 1,
         lane: 2,
@@ -116,6 +127,7 @@ pub fn all() -> Vec<Envelope> {
         FaultKind::Agent,
         FaultKind::Lost(WORKER),
         FaultKind::Memory,
+        FaultKind::Timeout,
     ];
     let failure =
         |kind| Envelope::Reply { call: 1, fault: Some(Fault::new(kind, "why")), contents: Contents::default() };

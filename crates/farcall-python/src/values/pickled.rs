@@ -154,7 +154,7 @@ pub fn reduce(value: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
         recorder = recording.as_mut().map(|recording| recording.recorder(py)).transpose()?;
         with_tables(|tables| tables.recording = recording)?;
     }
-    hooks.reduce_tensor.call1(py, (value, recorder))
+    hooks.reduce_tensor.call1(py, (value, recorder, with_tables(|tables| tables.is_reply)?))
 }
 
 pub fn decode(py: Python<'_>, source: Source, buffers: Vec<Buffer>, received: Received) -> PyResult<Bound<'_, PyAny>> {

@@ -65,6 +65,11 @@ impl Captured {
 
     /// `None` unless the tensor is nothing but strided memory of a plain dtype.
     pub fn of(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        Self::read(tensor)
+            .or_else(|error| hooks(tensor.py()).refuse_transformed.call1(tensor.py(), (tensor,)).and(Err(error)))
+    }
+
+    fn read(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
         let (py, hooks) = (tensor.py(), hooks(tensor.py()));
         let dtype = tensor.getattr(intern!(py, "dtype"))?;
         if !hooks.plain_dtypes.bind(py).contains(dtype)? || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {

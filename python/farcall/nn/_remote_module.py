@@ -1,6 +1,7 @@
 """A module that lives on another worker."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn, Self
 
@@ -14,18 +15,26 @@ from farcall._base.errors import RpcError
 from farcall._torch.tensors import map_only
 from farcall.serialization._pickling import REDUCERS
 
-__all__ = ["RemoteModule"]
+__all__ = ["GATHERING", "RemoteModule"]
+
+# Within `farcall.nn.state_dict`: what a RemoteModule does when its parent asks for its state.
+GATHERING: ContextVar[Callable[..., Any] | None] = ContextVar("GATHERING", default=None)
 
 # What these would change or list is not here, so the base class's would silently do nothing.
 _REFUSED = """
     add_module apply bfloat16 buffers children cpu cuda double extra_repr float half ipu load_state_dict modules
     named_children register_backward_hook register_buffer register_forward_hook
-    register_forward_pre_hook register_parameter requires_grad_ share_memory state_dict to type xpu zero_grad
+    register_forward_pre_hook register_parameter requires_grad_ share_memory to type xpu zero_grad
 """.split()  # noqa: SIM905
 
 
 def _refuse(name: str, *args: object, **kwargs: object) -> NoReturn:
-    advice = " Please use ``remote_parameters`` instead." if name == "parameters" else ""
+    instead = {
+        "parameters": "remote_parameters",
+        "state_dict": "farcall.nn.state_dict",
+        "load_state_dict": "farcall.nn.load_state_dict",
+    }
+    advice = f" Please use ``{instead[name]}`` instead." if name in instead else ""
     raise ValueError(f"Method ``{name}`` not supported for RemoteModule.{advice}")
 
 
@@ -123,6 +132,10 @@ class RemoteModule(nn.Module):
         _call(self.module_rref, _train, mode)
         self.training = mode
         return self
+
+    def state_dict(*args: Any, **kwargs: Any) -> Any:
+        gather = GATHERING.get()
+        return _refuse("state_dict") if gather is None else gather(*args, **kwargs)
 
     def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
