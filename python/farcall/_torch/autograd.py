@@ -35,7 +35,7 @@ post_accumulate_hooks = field("torch.Tensor._post_accumulate_grad_hooks", FEATUR
 
 LeafNode = find("torch._C._functions.AccumulateGrad", FEATURE)
 sequence_number = method("torch._C._functions.AccumulateGrad._sequence_nr", FEATURE)
-set_sequence_number = method("torch._C._functions.AccumulateGrad._set_sequence_nr", FEATURE)
+find("torch._C._functions.AccumulateGrad._set_sequence_nr", FEATURE)
 # The class of the nodes that an autograd `Function` makes.
 node_class = field("torch.autograd.Function._backward_cls", FEATURE)
 
@@ -49,6 +49,10 @@ _DelayedError = find("torch._C._functions.DelayedError", FEATURE)
 link_without_gil = _DelayedError if isinstance(_DelayedError, Missing) else _DelayedError("farcall's link has run", 1)
 
 find("torch.autograd._engine_run_backward", FEATURE)
+
+
+def set_sequence_number(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
 
 
 def wrap_engine_entry(wrap: Callable[[Callable[..., Any]], Any]) -> None:

@@ -3,6 +3,7 @@
 import logging
 import pkgutil
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any, NoReturn
 
 import torch
@@ -73,7 +74,7 @@ def field(path: str, feature: str) -> Callable[[Any], Any]:
     return read
 
 
-def method(path: str, feature: str) -> Callable[..., Any]:
-    """A function that calls the method at the end of `path` on its first argument, which may be of a kindred class."""
-    found, name = find(path, feature), path.rpartition(".")[2]
-    return found if isinstance(found, Missing) else lambda instance, *args: getattr(instance, name)(*args)
+def method(path: str, feature: str) -> Callable[[Any], Any]:
+    """A function that calls the method at the end of `path` on its argument, which may be of a kindred class."""
+    found = find(path, feature)
+    return found if isinstance(found, Missing) else methodcaller(path.rpartition(".")[2])

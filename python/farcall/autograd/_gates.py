@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from farcall._torch.autograd import set_sequence_number
+from farcall._torch.autograd import sequence_number, set_sequence_number
 
 __all__ = ["Gates", "lowest_other_number"]
 
@@ -73,8 +73,10 @@ class Gates:
             steps += [stacked := torch.stack(tokens), stacked.sum()]
         for _ in range(links):
             steps.append(steps[-1].clone())
-        for step in steps:
-            set_sequence_number(step.grad_fn, lowest_other_number(self._count))
+        # A thread numbers its nodes upwards, so the links need nothing if the first is high enough.
+        lowest = lowest_other_number(self._count)
+        for step in steps if sequence_number(steps[len(tokens)].grad_fn) < lowest else tokens:
+            set_sequence_number(step.grad_fn, lowest)
         return steps[-1]
 
     def _wait_at(self, gate: _Gate, link: Any) -> None:

@@ -1,5 +1,6 @@
 """What the forward pass adds to torch's graph: a node where a tensor leaves a worker, and one where it arrives."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from farcall._base.errors import RpcError
 from farcall._torch.autograd import link_without_gil, node_class
 
 __all__ = [
-    "RECEIVERS",
+    "WITH_PARAMETERS",
     "ContextState",
     "Edge",
     "Origin",
@@ -59,17 +60,6 @@ def add_node(apply: Callable[..., Tensor], *inputs: object) -> Tensor:
         return apply(*inputs)
 
 
-class Receiver:
-    """Stands for a context that has received tensors, for as long as it lasts or one of their nodes does."""
-
-    def __init__(self, state: "ContextState") -> None:
-        self.state = weakref.ref(state)
-        RECEIVERS.add(self)
-
-
-RECEIVERS: "weakref.WeakSet[Receiver]" = weakref.WeakSet()
-
-
 class ContextState:
     """One worker's part of a context."""
 
@@ -77,7 +67,6 @@ class ContextState:
         # For each message sent, the output of each tensor's `Send`.
         self.sent: dict[Stamp, list[Tensor]] = {}
         self.received: set[Stamp] = set()
-        self.receiver: Receiver | None = None
         self.receive_nodes: list[weakref.ref[Any]] = []
         # For the nodes below what replies have sent, the received tensors that each depends on. None if too many.
         self.sources: dict[Any, frozenset[Edge] | None] = {}
@@ -93,6 +82,10 @@ class ContextState:
         self.sent_before: dict[Any, int] = {}
 
 
+# The contexts in which Parameters have arrived.
+WITH_PARAMETERS: "weakref.WeakSet[ContextState]" = weakref.WeakSet()
+
+
 class Origin(NamedTuple):
     """Where a tensor came from. It travels in the tensor's pickle, or for ordinary tensors once in their message."""
 
@@ -102,17 +95,17 @@ class Origin(NamedTuple):
     in_reply: bool
 
     def attach(self, data: Tensor) -> Tensor:
-        return add_node(Receive.apply, _ANCHOR, self, [data], self._arrive())
+        return add_node(_apply_receive, _ANCHOR, self, [data], self._arrive())
 
     def adopt(self, parameter: Tensor) -> None:
         if state := self._arrive():
             state.parameters[parameter] = self
+            WITH_PARAMETERS.add(state)
 
     def _arrive(self) -> ContextState | None:
         if context := this_worker.native().witness(self.context_id, self.message):
             state: ContextState = context.state
             state.received.add(self.message)
-            state.receiver = state.receiver or Receiver(state)
             return state
         return None
 
@@ -141,7 +134,7 @@ def send(tensor: Tensor, edge: Edge) -> Tensor:
     # An operator on another thread makes a leaf's accumulator under the leaf's lock, and wants the GIL meanwhile.
     # `apply` takes that lock with the GIL held, which is safe only while an accumulator exists.
     _accumulator = link_without_gil(tensor) if tensor.is_leaf else None
-    return Send.apply(tensor, edge)  # type: ignore[no-any-return]
+    return _apply_send(tensor, edge)
 
 
 class Receive(Function):
@@ -152,7 +145,6 @@ class Receive(Function):
         # Once the context has ended, `made_from` has the tokens of what this worker sent for the tensor.
         ctx.origin, ctx.made_from = origin, ()
         if state is not None:
-            ctx.receiver = state.receiver
             state.receive_nodes.append(weakref.ref(ctx))
         ctx.set_materialize_grads(False)
         return data[0].detach()
@@ -168,6 +160,12 @@ class Receive(Function):
         return None, None, None, None
 
 
+# `Function.apply` first looks for torch.func's transforms, within which no call can be made.
+_apply_send: Callable[..., Tensor] = super(Function, Send).apply
+_apply_receive: Callable[..., Tensor] = super(Function, Receive).apply
+
+
+@functools.cache
 def receive_node() -> Any:
     """The class of the nodes that `Receive` makes."""
     return node_class(Receive)

@@ -13,7 +13,7 @@ from farcall import _native
 from farcall._base import this_worker
 from farcall._base.errors import RpcError
 from farcall._torch.autograd import LeafNode
-from farcall.autograd._graph import RECEIVERS, ContextState, Edge, Origin, receive_node
+from farcall.autograd._graph import WITH_PARAMETERS, ContextState, Edge, Origin, receive_node
 
 __all__ = ["refuse_if_it_crosses", "remember_what_was_sent"]
 
@@ -45,8 +45,6 @@ def _walk(tensors: Iterable[Any], seen: set[End]) -> Iterator[End]:
 
 def refuse_if_it_crosses(outputs: Iterable[Any], inputs: Iterable[Any]) -> None:
     """Raise if `outputs` use a received tensor that was made from one which this worker made from `inputs`."""
-    if not RECEIVERS:
-        return
     wanted, seen = set(map(_end_of, inputs)), set[End]()
     sent = _sent_for(_walk(outputs, set()), wanted)
     while sent:
@@ -64,7 +62,7 @@ def _sent_for(ends: Iterable[End], wanted: set[End]) -> list[Tensor]:
     """The tokens of what this worker sent for the received tensors among `ends`, where that may be of `wanted`."""
     tokens: list[Tensor] = []
     origins: dict[int, list[Origin]] = defaultdict(list)
-    states = [state for receiver in list(RECEIVERS) if (state := receiver.state()) and state.parameters]
+    states = list(WITH_PARAMETERS)
     received = receive_node()
     for source, number in ends:
         if type(source) is received:
@@ -97,7 +95,9 @@ def _sent_before(state: ContextState, received: Edge) -> list[Tensor]:
 def remember_what_was_sent(context: _native.Context) -> None:
     """Called as a context ends, for the received tensors that outlive it. They hold what one process's would."""
     state: ContextState = context.state
-    for node in filter(None, (reference() for reference in state.receive_nodes)):
+    for reference in state.receive_nodes:
+        if (node := reference()) is None:
+            continue
         edge = node.origin.message, node.origin.slot
         recalled = context.recall(*edge)
         if recalled is not None:

@@ -51,7 +51,7 @@ class Share:
         self._state: ContextState = self._context.state
         self._shards = sharded_parameters()
         self._seen: set[Node] = set()
-        self._has_own_backward = False
+        self._has_own_backward = self._has_work_behind_gates = False
         self._leaves: set[Tensor] = set()
         # Leaves whose gradient some hook looks for in `.grad`, where the context's is put for the time of the pass.
         self._lent: set[Tensor] = set()
@@ -75,11 +75,13 @@ class Share:
             sent: Any = self._state.sent[message][slot]
             self._tokens.setdefault(message, []).append(sent)
             starts.append(sent.grad_fn.next_functions[0][0])
+            self._has_work_behind_gates |= type(starts[-1]) is not LeafNode or bool(self._state.parameters)
         origins, leaves = self._explore(starts, self._seen)
         for node in leaves:
             self._leaves.add(leaf := node.variable)
-            if leaf in self._shards:
+            if self._shards and leaf in self._shards:
                 self._lent.add(self._shards[leaf])
+                self._keeps_loan = True
             elif divert(node) or private.post_accumulate_hooks(leaf):
                 self._lent.add(leaf)
         for origin in origins:
@@ -151,13 +153,13 @@ class Share:
 
     def run(self, messages: list[Stamp], retain_graph: bool, branches: bool) -> None:
         torch.init_num_threads()
-        if any(map(is_flat_parameter, self._lent)):
+        if self._lent and any(map(is_flat_parameter, self._lent)):
             raise RpcError("FullyShardedDataParallel cannot be used in an autograd context. Use fully_shard")
         replicas = replicas_of(self._leaves)
-        in_any_order = branches and not self._may_have_collectives(replicas)
+        in_any_order = branches and self._has_work_behind_gates and not self._may_have_collectives(replicas)
         # A reducer may write the gradient of any of its parameters, used here or not.
         self._lent.update(*map(parameters_of, replicas))
-        self._keeps_loan = bool(replicas) or not self._leaves.isdisjoint(self._shards)
+        self._keeps_loan |= bool(replicas)
         self._shut = list(messages)
         self._raise_numbers(lowest_other_number(len(messages)))
         gates = None
