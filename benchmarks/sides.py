@@ -31,6 +31,7 @@ class Job:
     preload: Sequence[str] = ()  # modules to import once, rather than in each worker
     options: dict[str, Any] = field(default_factory=dict)  # for TensorPipeRpcBackendOptions
     environment: dict[str, str] = field(default_factory=dict)  # set in each worker before it joins
+    delay: float = 0  # seconds for which each message is held back, by a backend that only farcall has
 
 
 class Side:
@@ -60,7 +61,8 @@ def _run_group(job: Job) -> Any:
         import_module(name)
     fork = multiprocessing.get_context("fork")
     inbox, outbox = fork.Pipe(duplex=False)
-    workers = [fork.Process(target=_work, args=(rank, job, outbox)) for rank in range(job.size)]
+    queues = [fork.SimpleQueue() for _ in range(job.size)] if job.delay else []
+    workers = [fork.Process(target=_work, args=(rank, job, outbox, queues)) for rank in range(job.size)]
     # A bound socket keeps the kernel from giving the port to anyone else, while the store can still listen on it.
     with socket.socket() as holder, inbox, outbox:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -81,14 +83,17 @@ def _run_group(job: Job) -> Any:
                 worker.join()
 
 
-def _work(rank: int, job: Job, outbox: Connection) -> None:
+def _work(rank: int, job: Job, outbox: Connection, queues: list[Any]) -> None:
     from torch.distributed import rpc
 
     os.environ.update(job.environment)
     if job.cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job.cores])
-    options = rpc.TensorPipeRpcBackendOptions(**job.options)
-    rpc.init_rpc(f"w{rank}", rank=rank, world_size=job.size, rpc_backend_options=options)
+    if job.delay:
+        import_module("benchmarks.distance").join_at_a_distance(rank, queues, job.delay)
+    else:
+        options = rpc.TensorPipeRpcBackendOptions(**job.options)
+        rpc.init_rpc(f"w{rank}", rank=rank, world_size=job.size, rpc_backend_options=options)
     if rank == 0:
         outbox.send(job.function(*job.args))
     while True:

@@ -9,6 +9,7 @@ SECTIONS = {
     "memory": "peak memory in a 1 GiB transfer",
     "reaction": "how soon a death or a timeout shows, and small calls beside a large one",
     "scale": "a million references, backward through 1,000 calls, 10,000 steps",
+    "training": "the backward pass of a pipeline, and the round trips of a step",
     "jobs": "a parameter server, a replay buffer and a ResNet-18 state_dict",
     "tls": "mutual TLS, beside plain TCP",
     "rust": "Rust to Rust, beside tonic",

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from farcall import rpc
 from harness import DEADLINE, peek, post, until, wait_for
+from harness.paths import PROGRAMS
 
 PROGRAM = textwrap.dedent("""
     from dataclasses import dataclass
@@ -136,3 +137,7 @@ def test_bad_arguments_are_named():
         rpc.launch(idle, 0)
     with pytest.raises(ValueError, match="start_method"):
         rpc.launch(idle, 1, start_method="thread")
+
+
+def test_a_workers_exception_reaches_a_launcher_that_has_never_been_a_worker(cluster):
+    cluster.run(sys.executable, PROGRAMS / "launch_that_raises.py")

@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -42,8 +43,23 @@ def test_the_engine_runs_each_gates_nodes_right_after_it_opens(count, in_any_ord
     assert all(token.grad_fn._sequence_nr() >= lowest_other_number(count) for token in messages[0])
     if not in_any_order:
         assert reaches == [1] * count
-    elif count <= 32:
+    elif count <= 17:
         assert reaches == list(range(count, 0, -1))
+
+
+def test_a_share_that_was_overtaken_often_gets_the_links_for_that_next_time():
+    def overtake_all(count):
+        reaches = []
+
+        def take_oldest(reach):
+            reaches.append(reach)
+            return reach - 1
+
+        torch.autograd.grad(Gates([[weight.sum()] for _ in range(count)], take_oldest, True).heads, weight)
+        return reaches
+
+    with mock.patch.dict("farcall.autograd._gates._most_passed", {(100).bit_length(): 0}):
+        assert [overtake_all(100) == list(range(100, 0, -1)) for _ in range(3)] == [False, False, True]
 
 
 def hold_until(tensor, mark):

@@ -100,6 +100,17 @@ def test_only_changed_settings_are_pushed_also_by_a_copy_that_was_sent(caller):
         assert optimizer.param_groups[0]["lr"] == 0.5
 
 
+def test_a_rate_that_returns_to_an_earlier_value_is_pushed_by_a_copy_too(caller):
+    @caller.do
+    def _():
+        weights = remote_weights()
+        optimizer = DistributedOptimizer(SGD, weights, lr=1.0)
+        for rate in (0.5, 1.0, 0.5):
+            optimizer.param_groups[0]["lr"] = rate
+            rpc.rpc_sync("w2", take_a_step, (optimizer, weights))
+        assert [weight.to_here().item() for weight in weights] == [-1, -1]
+
+
 def test_a_rate_that_is_a_tensor_is_pushed_when_it_changes_in_place(caller):
     @caller.do
     def _():

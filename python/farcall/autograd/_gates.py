@@ -23,11 +23,14 @@ from farcall._torch.autograd import sequence_number, set_sequence_number
 
 __all__ = ["Gates", "lowest_other_number"]
 
-# A link costs about 5 us. Each gate can be passed so often that all have about `_LINKS`, within these bounds.
-_LINKS = 1024
-_FEWEST_SPARE, _MOST_SPARE = 4, 32
+# A link costs about 5 us, and a share has at most about so many.
+_MOST_LINKS = 1 << 16
+# A gate can be passed so many times, and twice as often again as any has been in a share of about the same size.
+_FEWEST_SPARE = 16
+# For each bit length of a share's number of gates: the most times that one has been passed.
+_most_passed: dict[int, int] = {}
 # How many of the newest gates are waited for at once.
-_MOST_AWAITED = 256
+_MOST_AWAITED = 1024
 
 
 def lowest_other_number(gates: int) -> int:
@@ -35,11 +38,18 @@ def lowest_other_number(gates: int) -> int:
     return 2 * gates
 
 
+def _spare_links(gates: int) -> int:
+    """The first share of its size gets as many as can be afforded."""
+    wanted = _FEWEST_SPARE + 2 * _most_passed.get(gates.bit_length(), gates)
+    return min(wanted, max(_MOST_LINKS // gates, 4))
+
+
 @dataclass
 class _Gate:
     number: int
     link: Any
     spare: int
+    passed: int = 0
 
 
 class Gates:
@@ -59,7 +69,8 @@ class Gates:
         self._shut: list[_Gate] = []
         self._chosen: _Gate | None = None
         self.heads: list[Tensor] = []
-        most = min(max(_LINKS // self._count, _FEWEST_SPARE), _MOST_SPARE) if in_any_order else 0
+        self._in_any_order = in_any_order
+        most = _spare_links(self._count) if in_any_order else 0
         with torch.inference_mode(False), torch.enable_grad():
             for older, tokens in zip(reversed(range(self._count)), messages, strict=True):
                 gate = _Gate(older, None, min(most, older))
@@ -90,7 +101,7 @@ class Gates:
         if gate is self._chosen:
             self._chosen = gate.link = None
         else:
-            gate.spare -= 1
+            gate.spare, gate.passed = gate.spare - 1, gate.passed + 1
             self._wait_at(gate, gate.link.next_functions[0][0])
 
     def _choose(self) -> None:
@@ -102,6 +113,9 @@ class Gates:
         for gate in awaited[: position + 1] if position else ():
             set_sequence_number(gate.link, self._count + gate.number)
         self._chosen = self._shut.pop(position)
+        if self._in_any_order:
+            size = self._count.bit_length()
+            _most_passed[size] = max(_most_passed.get(size, 0), self._chosen.passed)
 
     def close(self) -> None:
         """A link's hook refers to its gate, through torch's C++, where the garbage collector cannot see."""

@@ -157,6 +157,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._mirror(loaded[0] if loaded else [])
 
     def __getstate__(self) -> dict[str, Any]:
+        # The copy may push what has changed. What the owners have of that is then no longer known here.
+        for pushed, settings in zip(self._pushed, self._changes() or (), strict=False):
+            for key in settings:
+                pushed.pop(key, None)
         # A scheduler wraps `step` on the instance, in a function that cannot be sent.
         return {name: value for name, value in vars(self).items() if name != "step"}
 
@@ -191,3 +195,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _spans(self) -> list[range]:
         return [range(sum(self._sizes[:index]), sum(self._sizes[: index + 1])) for index in range(len(self._sizes))]
+
+
+def _refuse_hooks(*args: object, **kwargs: object) -> NoReturn:
+    raise NotImplementedError("register hooks on each owner's optimizer, which `remote_optimizers` leads to")
+
+
+for _name in dir(torch.optim.Optimizer):
+    if _name.startswith("register_") and _name.endswith("_hook"):
+        setattr(DistributedOptimizer, _name, _refuse_hooks)

@@ -8,6 +8,7 @@ import io
 import itertools
 import os
 import pickle
+import sys
 import threading
 from contextlib import suppress
 from importlib import import_module
@@ -46,20 +47,22 @@ def import_in_turn(name: str) -> ModuleType:
 
 
 class MessageUnpickler(pickle.Unpickler):
-    """For farcall's own pickles."""
+    """For the bodies of messages."""
 
     find_class = staticmethod(_native.find_global)
 
 
 class Unpickler(pickle.Unpickler):
-    """For any pickler's, whose protocol may have the names of Python 2."""
+    """For any pickler's, whose protocol may have the names of Python 2. It needs no agent."""
 
     def find_class(self, module: str, name: str) -> Any:
-        try:
-            return _native.find_global(module, name)
-        except (ModuleNotFoundError, AttributeError):
-            return super().find_class(module, name)
+        if module == "__mp_main__":
+            module = "__main__"
+        elif module not in sys.modules or module.partition(".")[0] in IMPORTING:
+            with suppress(ModuleNotFoundError):
+                import_in_turn(module)
+        return super().find_class(module, name)
 
 
 def loads(data: bytes) -> Any:
-    return MessageUnpickler(io.BytesIO(data)).load()
+    return Unpickler(io.BytesIO(data)).load()
