@@ -9,19 +9,18 @@ import torch
 
 from farcall import _native
 from farcall._base import errors, streams, thread_state
-from farcall._base.unrecorded import Unrecorded
+from farcall._base.unrecorded import Unrecorded, is_computed
 from farcall._calling import references
 from farcall._serving import handlers
 from farcall._serving.exposed import EXPOSED
 from farcall._torch import cuda, profiler
 from farcall._torch.tensors import IS_WITHOUT_TANGENTS, from_dlpack
-from farcall.autograd._aliases import join_aliases
-from farcall.autograd._carrying import adopt_autocast
+from farcall.autograd._aliases import find_aliases, join_aliases
+from farcall.autograd._carrying import adopt_autocast, before_request
 from farcall.autograd._graph import ContextState, attach
 from farcall.autograd._pass import Share
 from farcall.autograd._patches import prepare
 from farcall.autograd._recorder import Recorder
-from farcall.autograd._requests import before_request
 from farcall.serialization import _blocks, _exceptions, _importing, _main, _pickling, _tensors
 from farcall.serialization._by_value import BY_VALUE_MODULES
 from farcall.serialization._exception_fields import reduce_exception
@@ -103,6 +102,8 @@ def connect() -> None:
             graph=Share,
             before_request=before_request,
             adopt_autocast=adopt_autocast,
+            is_computed=is_computed,
+            find_aliases=find_aliases,
             join_aliases=join_aliases,
             unrecorded=Unrecorded,
             is_without_tangents=IS_WITHOUT_TANGENTS,

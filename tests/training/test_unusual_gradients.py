@@ -4,6 +4,7 @@ import io
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch.distributed import rpc
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import dropout
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, set_checkpoint_early_stop
 
 from farcall import autograd
 from farcall.optim import DistributedOptimizer
@@ -73,17 +74,21 @@ def pass_on(x, ring, uses_x):
     rpc.rpc_sync(ring[0], function, (x * 2 if uses_x else leaf() * 2, *more))
 
 
-def around_a_ring(uses_x):
+def around_a_ring(uses_x, afterwards):
     x = leaf()
     with autograd.context():
         rpc.rpc_sync("w1", pass_on, (x, ["w2", "w0"], uses_x))
-        return torch.autograd.grad(kept.pop("value") + x, x)[0].item()
+        differentiate = partial(torch.autograd.grad, kept.pop("value") + x, x)
+        if not afterwards:
+            return differentiate()[0].item()
+    return differentiate()[0].item()
 
 
-def test_autograd_grad_raises_for_what_came_around_a_ring_only_if_that_was_made_of_its_input(caller):
-    assert caller.do(around_a_ring, False) == 1
+@pytest.mark.parametrize("afterwards", [False, True])
+def test_autograd_grad_raises_for_what_came_around_a_ring_only_if_that_was_made_of_its_input(caller, afterwards):
+    assert caller.do(around_a_ring, False, afterwards) == 1
     with pytest.raises(RuntimeError, match=CROSSES):
-        caller.do(around_a_ring, True)
+        caller.do(around_a_ring, True, afterwards)
 
 
 def test_autograd_grad_raises_on_another_thread_and_after_the_context_has_ended(caller):
@@ -133,7 +138,9 @@ def test_remote_dropout_inside_checkpoints_is_drawn_once(caller, early_stop):
         x, w = torch.ones(64, requires_grad=True), torch.ones(64, requires_grad=True)
 
         def inner(y):
-            return on_w1(dropout, y.square()) * w
+            with ThreadPoolExecutor(1) as pool:
+                call = on_w1 if early_stop else lambda *task: pool.submit(autograd.carry(on_w1), *task).result()
+                return call(dropout, y.square()) * w
 
         def forward():
             with set_checkpoint_early_stop(early_stop):
@@ -148,20 +155,28 @@ def test_remote_dropout_inside_checkpoints_is_drawn_once(caller, early_stop):
         assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
 
 
-def test_a_change_in_place_after_a_call_in_a_checkpoint_raises_as_it_would_outside(caller):
+def selective():
+    return create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+
+
+def test_what_a_checkpoint_allows_still_works_after_a_call_in_it(caller):
     @caller.do
     def _():
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            gradients_of(lambda: checkpoint(lambda x: on_w1(echo, x).exp().add_(1), leaf(), use_reentrant=False))
+        for block, options in [
+            (lambda call, x: call(torch.sin, x).exp().add_(x), {}),
+            (lambda call, x: call(torch.sin, x @ x) @ x, {"context_fn": selective}),
+        ]:
+            x, checkpointed = torch.randn(2, 2, requires_grad=True), partial(checkpoint, use_reentrant=False, **options)
+            check_against_local(partial(checkpointed, block, x=x), [x])
 
 
 class Tagged(torch.Tensor):
     pass
 
 
-def warnings_of(run, action="always"):
+def warnings_of(run):
     with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter(action)
+        warnings.simplefilter("always")
         run()
     return [(os.path.basename(one.filename), one.lineno) for one in warned if "context" in str(one.message)]
 
@@ -190,8 +205,14 @@ def test_a_pass_that_reaches_an_unrecorded_result_warns_once_for_each_place(call
         assert [file for file, _ in warnings_of(forward_first)] == ["comparing.py"]
         assert len(warnings_of(lambda: on_a_thread(echo))) == 1
         assert len(warnings_of(lambda: on_w1(lambda: (leaf() * 2).as_subclass(Tagged)).backward())) == 1
+        assert len(warnings_of(lambda: on_w1(rpc.rpc_sync, "w2", torch.square, (leaf(),)).backward())) == 1
+        assert (
+            len(warnings_of(lambda: on_w1(ragged, torch.ones(4, 1, requires_grad=True)).values().sum().backward())) == 1
+        )
+        made_before = rpc.remote("w1", torch.square, (leaf(),))
+        assert len(warnings_of(lambda: gradients_of(made_before.to_here))) == 1
         first = at_two_places.__code__.co_firstlineno + 2
-        assert sorted(line for _, line in warnings_of(at_two_places, "default")) == [first, first + 1]
+        assert sorted(line for _, line in warnings_of(at_two_places)) == [first, first + 1]
 
 
 def learn_by_hand(activation):
@@ -255,10 +276,29 @@ def test_a_change_in_place_is_followed_between_overlapping_arguments_and_results
             lambda call, x: change_one(*call(views_of, x)),
             lambda call, x: call(lambda a, b: a * 5 + b, y := x * 1, Reversed.apply(y)),
             lambda call, x: call(lambda a, b: a.sum() + b.square().sum(), x, x.expand(3, 5)),
+            lambda call, x: call(lambda a, b: a.mul_(3) * b.sum(), y := x * 1, y.expand(3, 5)),
+            lambda call, x: call(lambda whole, part, w: (part.add_(w), whole * 2)[1], y := torch.ones(7), y[2:], x),
+            lambda call, x: call(lambda a, b, w: (a.add_(w), b * 2)[1], (y := torch.ones(7))[:5], y[2:], x),
+            lambda call, x: call(lambda a, b: a.mul_(3).sum() + b.square().sum(), (y := x * 1)[:4], y[1:]),
             lambda call, x: call(lambda a, unused: a * 2, x[:3], x[2:]),
         ):
             x = torch.randn(5, requires_grad=True)
             check_against_local(lambda call, forward=forward, x=x: forward(call, x), [x])
+
+
+def test_views_that_do_not_overlap_stay_apart_and_a_base_sees_its_views_gradient(caller):
+    @caller.do
+    def _():
+        x = torch.ones(2, 4, requires_grad=True)
+
+        def forward():
+            left, right = on_w1(lambda x: (x * 1).chunk(2, 1), x)
+            return left.square() + right.mul_(3)
+
+        assert gradients_of(forward)[x].tolist() == [[2, 2, 3, 3]] * 2
+        with autograd.context():
+            whole, part = on_w1(lambda x: (y := x * 1, y[:, 0]), x)
+            assert torch.autograd.grad(whole.sum() + part.sum(), whole)[0].tolist() == [[2, 1, 1, 1]] * 2
 
 
 def ragged(x):

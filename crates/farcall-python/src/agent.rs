@@ -85,7 +85,14 @@ impl Plan<'_> {
         let kwargs = if kwargs.is_truthy()? { Some(py.get_type::<PyDict>().call1((kwargs,))?) } else { None };
         let scope = autograd::scope(py, self.agent)?;
         let to = Recipient { agent: self.agent, id: self.to, timeout: self.timeout };
-        let encoder = |format| Encoder { to, format, direction: Direction::Request, scope, subject: self.subject };
+        let encoder = |format| Encoder {
+            to,
+            format,
+            direction: Direction::Request,
+            scope,
+            subject: self.subject,
+            is_unrecorded: false,
+        };
         let name = match function.cast::<PyString>() {
             Ok(name) if self.subject.is_some() => name.to_str()?.into(),
             Ok(name) if kwargs.is_none() => return Ok((name.to_str()?.into(), encoder(Format::Packed).encode(&args)?)),
@@ -228,6 +235,7 @@ impl PyAgent {
             direction: Direction::Request,
             scope: autograd::scope(py, &self.0)?,
             subject: None,
+            is_unrecorded: false,
         };
         let encoded = encoder.encode(&(ticket.key, ticket.number, value).into_bound_py_any(py)?)?;
         let invocation =

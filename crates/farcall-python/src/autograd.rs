@@ -165,7 +165,8 @@ impl PyPass {
         let direction = if was_reply { Direction::Request } else { Direction::Reply };
         let to = Recipient { agent, id: message.sender, timeout: agent.timeout() };
         let encoded =
-            Encoder { to, format: Format::Pickle, direction, scope: None, subject: None }.encode(gradients)?;
+            Encoder { to, format: Format::Pickle, direction, scope: None, subject: None, is_unrecorded: false }
+                .encode(gradients)?;
         let outgoing = encoded.outgoing(py)?;
         py.detach(|| self.0.send(message, direction, outgoing)).map_err(|error| self.failed(py, error))
     }

@@ -89,6 +89,8 @@ pub struct Hooks {
     pub graph: Py<PyAny>,
     pub before_request: Py<PyAny>,
     pub adopt_autocast: Py<PyAny>,
+    pub is_computed: Py<PyAny>,
+    pub find_aliases: Py<PyAny>,
     pub join_aliases: Py<PyAny>,
     pub unrecorded: Py<PyAny>,
     pub is_without_tangents: Flag,

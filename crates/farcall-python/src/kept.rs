@@ -13,6 +13,8 @@ use crate::streams::has_cuda_started;
 pub struct Kept {
     /// The function's result, or what it raised.
     pub outcome: Result<Py<PyAny>, Failure>,
+    /// Whether the function had arguments that need a gradient, and that no context recorded.
+    pub is_unrecorded: bool,
     /// Python's `Made`: where the streams stood when the value was made. Unset until CUDA has started.
     made: OnceLock<Py<PyAny>>,
 }
@@ -20,7 +22,12 @@ pub struct Kept {
 impl Kept {
     /// A value that this thread has just made.
     pub fn made_here(py: Python<'_>, value: Py<PyAny>) -> PyResult<Value> {
-        let kept = Self { outcome: Ok(value), made: OnceLock::new() };
+        Self::result(py, value, false)
+    }
+
+    /// The same, for what a function has returned.
+    pub fn result(py: Python<'_>, value: Py<PyAny>, is_unrecorded: bool) -> PyResult<Value> {
+        let kept = Self { outcome: Ok(value), is_unrecorded, made: OnceLock::new() };
         if has_cuda_started(py) {
             kept.made(py)?;
         }
@@ -28,7 +35,7 @@ impl Kept {
     }
 
     pub fn failure(failure: Failure) -> Value {
-        Arc::new(Self { outcome: Err(failure), made: OnceLock::new() })
+        Arc::new(Self { outcome: Err(failure), is_unrecorded: false, made: OnceLock::new() })
     }
 
     pub fn of(value: &Value) -> &Self {

@@ -31,8 +31,15 @@ pub struct PyRuntime;
 impl Runtime for PyRuntime {
     fn serve(&self, request: Request) {
         let (op, function, message, responder) = request.open();
-        let answer =
-            Answer { responder, function, format: message.format, scope: message.context.clone(), autocast: None };
+        let is_unrecorded = message.context.is_none() && message.tensors.iter().any(|tensor| tensor.requires_grad);
+        let answer = Answer {
+            responder,
+            function,
+            format: message.format,
+            scope: message.context.clone(),
+            autocast: None,
+            is_unrecorded,
+        };
         Python::attach(|py| {
             let agent = answer.responder.agent();
             let range = Range::open(py, || title(agent, "serve", &answer.function, message.from, agent.id()));
@@ -99,6 +106,8 @@ struct Answer {
     format: Format,
     scope: Scope,
     autocast: Option<Autocast>,
+    /// Whether the result comes of arguments that need a gradient, and that no context has recorded.
+    is_unrecorded: bool,
 }
 
 type Invocation<'py> = (Bound<'py, PyAny>, Bound<'py, PyTuple>, Option<Bound<'py, PyDict>>);
@@ -117,6 +126,7 @@ impl Answer {
         let subject = match kept.map(|kept| &kept.outcome) {
             Some(Err(failure)) => return self.fail(py, failure.clone_ref(py)),
             Some(Ok(value)) if *op == Op::Fetch && (message.body.is_empty() || self.format == Format::Packed) => {
+                self.is_unrecorded = kept.is_some_and(|kept| kept.is_unrecorded);
                 return self.succeed(value.bind(py));
             }
             Some(Ok(value)) => Some(value.bind(py)),
@@ -235,7 +245,7 @@ impl Answer {
     fn succeed(self, result: &Bound<'_, PyAny>) {
         let py = result.py();
         if self.responder.creates() {
-            return match Kept::made_here(py, result.clone().unbind()) {
+            return match Kept::result(py, result.clone().unbind(), self.is_unrecorded) {
                 Ok(value) => self.responder.keep(value),
                 Err(error) => self.raise(py, error, FaultKind::Agent),
             };
@@ -255,7 +265,14 @@ impl Answer {
 
     fn encode(&self, result: &Bound<'_, PyAny>) -> PyResult<Encoded> {
         let (to, direction) = (self.caller(), Direction::Reply);
-        let encoder = Encoder { to, format: self.format, direction, scope: self.scope.clone(), subject: None };
+        let encoder = Encoder {
+            to,
+            format: self.format,
+            direction,
+            scope: self.scope.clone(),
+            subject: None,
+            is_unrecorded: self.is_unrecorded,
+        };
         match overriding(result.py(), direction) {
             Some(wrap) if self.format == Format::Pickle => encoder.encode(&to.addressing(|| wrap.call1((result,)))?),
             _ => encoder.encode(result),

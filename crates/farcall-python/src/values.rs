@@ -137,6 +137,8 @@ pub struct Encoder<'a> {
     pub scope: Scope,
     /// The reference that the message is about, which goes first.
     pub subject: Option<&'a Ref>,
+    /// Whether the value was made from tensors whose gradients cannot go back, whatever the message's own scope.
+    pub is_unrecorded: bool,
 }
 
 impl Encoder<'_> {
@@ -146,9 +148,9 @@ impl Encoder<'_> {
     }
 
     fn write(self, value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
-        let Self { to, format, direction, scope, subject } = self;
+        let Self { to, format, direction, ref scope, subject, .. } = self;
         let (agent, mut buffers) = (to.agent, Vec::new());
-        let recording = Recording::of(to, &scope, direction);
+        let recording = Recording::of(to, scope, direction);
         let mut tables = Tables {
             refs: subject.into_iter().cloned().collect(),
             recording,
@@ -174,8 +176,7 @@ impl Encoder<'_> {
                 }
             };
             if scope.is_some() || !tables.tensors.is_empty() {
-                trailer.notes =
-                    Notes::of(value.py(), &tables.tensors, tables.recording.take(), (to, &scope, direction))?;
+                trailer.notes = Notes::of(value.py(), &tables.tensors, tables.recording.take(), &self)?;
             }
             trailer.append_to(&mut body)?;
         }
@@ -187,7 +188,7 @@ impl Encoder<'_> {
             buffers,
             tensors: tables.tensors,
             refs: tables.refs,
-            scope,
+            scope: self.scope,
         })
     }
 }

@@ -21,6 +21,7 @@ __all__ = [
     "sequence_number",
     "set_multithreading_enabled",
     "set_sequence_number",
+    "tensor_hooks",
     "version_of",
     "wrap_engine_entry",
 ]
@@ -41,6 +42,7 @@ node_class = field("torch.autograd.Function._backward_cls", FEATURE)
 
 # The base of those classes.
 PythonNode = find("torch.autograd.function.BackwardCFunction", FEATURE)
+tensor_hooks = field("torch.Tensor._backward_hooks", FEATURE)
 version_of = field("torch.Tensor._version", FEATURE)
 base_of_view = field("torch.Tensor._base", FEATURE)
 

@@ -1,7 +1,8 @@
 """Views of one tensor that travel in one message, and share memory on arrival.
 
-There they become views of one tensor again, so that autograd follows a change in place of one into the others. Until
-such a change, each one's gradient goes back as its own.
+There they become views of one tensor again, so that autograd follows a change in place of one into the others. If
+that tensor has come along, and the others are plain views of it, they are so again. Otherwise each one's gradient goes
+back as its own until there is such a change.
 """
 
 from collections import defaultdict
@@ -12,35 +13,73 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from farcall._torch.autograd import base_of_view
+from farcall._torch.autograd import PythonNode, base_of_view, tensor_hooks
 
 __all__ = ["find_aliases", "join_aliases"]
 
 _Layout = tuple[torch.Size, tuple[int, ...], int]
 
 
-def find_aliases(tensors: list[Tensor]) -> list[list[int]]:
-    """On the sender: the indices of each group of `tensors` whose gradients all flow into one base."""
-    groups = defaultdict(list)
+def find_aliases(tensors: list[Tensor]) -> list[tuple[list[int], bool]]:
+    """On the sender: the indices of each group of `tensors` that has one base, and whether the first is that base."""
+    groups: dict[int, list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
-        base = base_of_view(tensor)
-        if base is None or not tensor.is_leaf:
-            groups[id(tensor if base is None else base)].append(index)
-    return [group for group in groups.values() if len(group) > 1]
+        if (base := base_of_view(tensor)) is None:
+            groups[id(tensor)].insert(0, index)
+        elif tensor.requires_grad == base.requires_grad and not (tensor.requires_grad and tensor.is_leaf):
+            groups[id(base)].append(index)
+    several = (group for group in groups.values() if len(group) > 1)
+    return [(group, all(_is_plain_view(tensors[index], tensors[group[0]]) for index in group[1:])) for group in several]
 
 
-def join_aliases(tensors: list[Tensor]) -> list[Tensor]:
+def _is_plain_view(view: Tensor, base: Tensor) -> bool:
+    """Whether nothing would be missed if the gradient of `view` went back as part of that of `base`."""
+    node = view.grad_fn
+    if base_of_view(view) is not base or node is None:
+        return base_of_view(view) is base
+    below = node.next_functions[0][0]
+    is_watched = isinstance(node, PythonNode) or bool(tensor_hooks(view)) or view.retains_grad
+    return not is_watched and (below is base.grad_fn or getattr(below, "variable", None) is base)
+
+
+def _memory_of(tensor: Tensor) -> tuple[int, torch.dtype]:
+    return tensor.untyped_storage().data_ptr(), tensor.dtype
+
+
+def _layout_of(tensor: Tensor) -> _Layout:
+    return tensor.shape, tensor.stride(), int(tensor.storage_offset())
+
+
+def join_aliases(tensors: list[Tensor], has_base: bool) -> list[Tensor]:
     """On the receiver: what is to take the place of each tensor of such a group."""
+    joined = list(tensors)
     sharing = defaultdict(list)
     for index, tensor in enumerate(tensors):
-        if tensor.numel() and not _overlaps_itself(tensor):
-            sharing[tensor.untyped_storage().data_ptr(), tensor.dtype].append(index)
-    joined = list(tensors)
+        if tensor.numel():
+            sharing[_memory_of(tensor)].append(index)
     with torch.inference_mode(False):
         for group in (group for group in sharing.values() if len(group) > 1):
-            for index, view in zip(group, _as_views([tensors[index] for index in group]), strict=True):
-                joined[index] = view
+            if has_base and group[0] == 0:
+                for index in group[1:]:
+                    joined[index] = tensors[0].as_strided(*_layout_of(tensors[index]))
+            elif len(group := _overlapping(tensors, group)) > 1:
+                for index, view in zip(group, _as_views([tensors[index] for index in group]), strict=True):
+                    joined[index] = view
     return joined
+
+
+def _overlapping(tensors: list[Tensor], group: list[int]) -> list[int]:
+    """Those of `group`, which share a storage, that have an element in common with another."""
+    group = [index for index in group if not _overlaps_itself(tensors[index])]
+    if len(group) < 2:
+        return group
+    size = tensors[group[0]].untyped_storage().nbytes() // tensors[group[0]].element_size()
+    once, twice = (torch.zeros(size, dtype=torch.bool, device="cpu") for _ in range(2))
+    for index in group:
+        layout = _layout_of(tensors[index])
+        twice.as_strided(*layout).logical_or_(once.as_strided(*layout))
+        once.as_strided(*layout).fill_(True)
+    return [index for index in group if twice.as_strided(*_layout_of(tensors[index])).any()]
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:
@@ -53,11 +92,11 @@ def _overlaps_itself(tensor: Tensor) -> bool:
 
 
 def _as_views(tensors: list[Tensor]) -> list[Tensor]:
-    layouts = [(tensor.shape, tensor.stride(), int(tensor.storage_offset())) for tensor in tensors]
+    layouts = list(map(_layout_of, tensors))
     own: dict[int, Tensor | None] = {}
     whole = _Whole.apply(layouts, own, *tensors)
     views = [whole.as_strided(*layout) for layout in layouts]
-    for index, view in enumerate(views):
+    for index, view in enumerate(views) if whole.requires_grad else ():
         # A change in place gives every view a new node, so only the uses before it come by this one.
         view.grad_fn.register_prehook(partial(_set_aside, own, index))
     return views

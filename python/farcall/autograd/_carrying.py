@@ -9,8 +9,9 @@ import torch
 
 from farcall import _native
 from farcall._base.thread_state import Autocast, current_autocast, enable_autocast
+from farcall.autograd._checkpoints import end_checkpoints_here
 
-__all__ = ["adopt_autocast", "autocast_to_carry", "carry", "carry_into_stock_callbacks"]
+__all__ = ["adopt_autocast", "autocast_to_carry", "before_request", "carry", "carry_into_stock_callbacks"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -18,6 +19,12 @@ R = TypeVar("R")
 
 def autocast_to_carry(context: _native.Context | None) -> Autocast | None:
     return current_autocast() if context is not None and context.state.carries_autocast else None
+
+
+def before_request(context: _native.Context) -> Autocast | None:
+    """Called as a thread makes a call within a context. Gives what the request is to say of autocast."""
+    end_checkpoints_here()
+    return autocast_to_carry(context)
 
 
 def adopt_autocast(context: _native.Context, autocast: Autocast) -> None:
@@ -35,7 +42,7 @@ def carry(function: Callable[P, R]) -> Callable[P, R]:
     context = _native.current_context()
     if context is None or not callable(function):
         return function
-    grad, autocast = torch.is_grad_enabled(), autocast_to_carry(context) or []
+    grad, autocast = torch.is_grad_enabled(), before_request(context) or []
 
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         with ExitStack() as entered:

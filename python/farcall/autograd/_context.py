@@ -44,11 +44,13 @@ def open_context() -> _native.Context:
     return opened
 
 
-def close(opened: _native.Context) -> None:
+def close(opened: _native.Context, has_failed: bool = False) -> None:
     if (current := _native.current_context()) is None or current.id == opened.id:
         _native.set_current_context(None)
-    remember_what_was_sent(opened)
-    opened.release()
+    try:
+        remember_what_was_sent(opened, may_ask=not has_failed)
+    finally:
+        opened.release()
 
 
 @contextmanager
@@ -85,7 +87,7 @@ class context:
         return self._opened.id
 
     def __exit__(self, *exception: object) -> None:
-        close(self._opened)
+        close(self._opened, has_failed=any(part is not None for part in exception))
         del self._opened
 
 

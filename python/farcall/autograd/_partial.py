@@ -5,6 +5,7 @@ The engine leaves out each node that leads to none of them. A `Receive` never do
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -92,15 +93,21 @@ def _sent_before(state: ContextState, received: Edge) -> list[Tensor]:
     return [token for message, tokens in dict(state.sent).items() if message < received[0] for token in tokens]
 
 
-def remember_what_was_sent(context: _native.Context) -> None:
+def remember_what_was_sent(context: _native.Context, may_ask: bool) -> None:
     """Called as a context ends, for the received tensors that outlive it. They hold what one process's would."""
     state: ContextState = context.state
+    unknown = []
     for reference in state.receive_nodes:
         if (node := reference()) is None:
             continue
         edge = node.origin.message, node.origin.slot
-        recalled = context.recall(*edge)
-        if recalled is not None:
+        if (recalled := context.recall(*edge)) is not None:
             node.made_from = [state.sent[message][slot] for message, slot in recalled]
-        elif node.origin.in_reply and not state.has_led_a_pass:
-            node.made_from = _sent_before(state, edge)
+        elif may_ask and not state.has_led_a_pass:
+            unknown.append((edge, node))
+    edges = [edge for edge, _ in unknown]
+    if edges and _sent_before(state, max(edges)):
+        with suppress(RpcError):  # A worker on the way is gone.
+            traced = context.trace(edges)
+            for edge, node in unknown:
+                node.made_from = [state.sent[message][slot] for message, slot in traced if message < edge[0]]

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from farcall import _native
 from farcall._torch.autograd import LeafNode
-from farcall.autograd._aliases import find_aliases
 from farcall.autograd._graph import ContextState, Edge, Origin, Stamp, add_node, receive_node, send
 
 __all__ = ["Recorder"]
@@ -26,15 +25,14 @@ class Recorder:
         self._state.sent[self._message] = self._tokens
 
     def __call__(self, tensor: Tensor) -> Origin:
-        return Origin._make(self.record_all([tensor])[0])
+        return Origin._make(self.record_all([tensor]))
 
-    def record_all(self, tensors: list[Tensor]) -> tuple[tuple[int, Stamp, int, bool], list[list[int]]]:
-        """Returns the fields of the first tensor's `Origin`, after which the others' slots follow, and the aliases."""
+    def record_all(self, tensors: list[Tensor]) -> tuple[int, Stamp, int, bool]:
+        """Returns the fields of the first tensor's `Origin`. The others take the next slots."""
         first = len(self._tokens)
         for slot, tensor in enumerate(tensors, first):
             self._tokens.append(add_node(send, tensor, (self._message, slot)))
-        aliases = find_aliases(tensors) if len(tensors) > 1 else []
-        return (self._context_id, self._message, first, self._in_reply), aliases
+        return self._context_id, self._message, first, self._in_reply
 
     def extent(self) -> tuple[Stamp, int]:
         """The message, and how many slots it has."""

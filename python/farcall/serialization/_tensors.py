@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from farcall._base.errors import RpcError
 from farcall._base.streams import completed
-from farcall._base.unrecorded import Unrecorded
+from farcall._base.unrecorded import Unrecorded, is_computed
 from farcall._torch import tensors as private
 
 __all__ = ["PLAIN_DTYPES", "Origin", "reduce_tensor", "refuse_tangents", "refuse_transformed", "with_origin"]
@@ -55,6 +55,9 @@ def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None, in_
         or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
         or kind in copyreg.dispatch_table
     )
+    if reduces_itself and in_reply and record is None and tensor.requires_grad and is_computed(tensor):
+        reducer = copyreg.dispatch_table.get(kind)
+        return _unrecorded, (_AlreadyReduced(reducer(tensor) if reducer else tensor.__reduce_ex__(5)),)
     if reduces_itself:
         return NotImplemented if record is None else _reduce_self_pickling(tensor, record(tensor))
     if kind is Tensor and not tensor.requires_grad and not tensor.__dict__:
@@ -65,7 +68,7 @@ def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None, in_
     with private.without_subclass_functions():
         origin = None if record is None else record(tensor)
         arguments = (Tensor.detach(tensor), kind, tensor.requires_grad, origin)
-        rebuild = _rebuild_unrecorded if in_reply and origin is None and not tensor.is_leaf else _rebuild_tensor
+        rebuild = _rebuild_unrecorded if in_reply and origin is None and is_computed(tensor) else _rebuild_tensor
     return rebuild, arguments, tensor.__getstate__(), None, None, _set_state
 
 
@@ -86,8 +89,11 @@ def refuse_transformed(tensor: Tensor) -> None:
 
 
 def _rebuild_unrecorded(*arguments: Any) -> Tensor:
-    tensor = _rebuild_tensor(*arguments)
-    Unrecorded([tensor])
+    return _unrecorded(_rebuild_tensor(*arguments))
+
+
+def _unrecorded(tensor: Tensor) -> Tensor:
+    Unrecorded([tensor] if tensor.requires_grad else [])
     return tensor
 
 

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::tensors::Captured;
-use super::{Recipient, Scope, check_room_for_tables, malformed};
+use super::{Encoder, Recipient, Scope, check_room_for_tables, malformed};
 use crate::autograd::{PyContext, PyEdge, Stamp, from_py_edges, from_stamp, to_stamp};
 use crate::hooks::hooks;
 
@@ -23,11 +23,12 @@ pub type Autocast = Vec<(String, String)>;
 pub struct Notes {
     /// That of the first tensor which needs a gradient, if they are recorded. The others take the next slots.
     origin: Option<Origin>,
-    /// Groups of recorded tensors that are views of one on the sender, by their places among the recorded.
-    aliases: Vec<Vec<u32>>,
+    /// In a message that is recorded: groups of tensors that are views of one on the sender, and whether that one is
+    /// the group's first.
+    aliases: Vec<(Vec<u32>, bool)>,
     /// In a reply that is recorded: what its tensors were made from.
     lineage: Vec<Descent>,
-    /// In one that is not: the tensors that were computed from others which need a gradient.
+    /// In a reply: the tensors that were computed from others which need a gradient, by a call that was not recorded.
     unrecorded: Vec<u32>,
     /// In a request whose context carries autocast.
     pub autocast: Option<Autocast>,
@@ -58,8 +59,11 @@ impl Recording {
         check_room_for_tables(tensors.len())?;
         let needy: Vec<_> = tensors.iter().filter(|sent| sent.requires_grad).map(|sent| &sent.tensor).collect();
         if !needy.is_empty() {
-            let recorded = self.recorder(py)?.call_method1(py, intern!(py, "record_all"), (needy,))?;
-            (notes.origin, notes.aliases) = recorded.extract(py)?;
+            notes.origin = self.recorder(py)?.call_method1(py, intern!(py, "record_all"), (needy,))?.extract(py)?;
+        }
+        if tensors.len() > 1 {
+            let all: Vec<_> = tensors.iter().map(|sent| &sent.tensor).collect();
+            notes.aliases = hooks(py).find_aliases.call1(py, (all,))?.extract(py)?;
         }
         if let Some(recorder) = self.recorder.filter(|_| self.direction == Direction::Reply) {
             notes.lineage = tell(recorder.bind(py), &self.context.context, to)?;
@@ -87,8 +91,9 @@ impl Notes {
         py: Python<'_>,
         tensors: &[Captured],
         recording: Option<Recording>,
-        (to, scope, direction): (Recipient<'_>, &Scope, Direction),
+        encoder: &Encoder<'_>,
     ) -> PyResult<Option<Self>> {
+        let Encoder { to, ref scope, direction, is_unrecorded, .. } = *encoder;
         let (hooks, mut notes) = (hooks(py), Self::default());
         if !tensors.is_empty() && !hooks.is_without_tangents.is_set(py) {
             hooks.refuse_tangents.call1(py, (tensors.iter().map(|sent| &sent.tensor).collect::<Vec<_>>(),))?;
@@ -96,16 +101,20 @@ impl Notes {
         if let Some((context, _)) = scope.as_ref().filter(|_| direction == Direction::Request) {
             notes.autocast = hooks.before_request.call1(py, (PyContext::new(to.agent, context),))?.extract(py)?;
         }
-        if let Some(recording) = recording {
-            recording.finish(py, tensors, to, &mut notes)?;
-        } else if direction == Direction::Reply {
+        if direction == Direction::Reply && (recording.is_none() || is_unrecorded) {
             for (index, sent) in (0..).zip(tensors).filter(|(_, sent)| sent.requires_grad) {
-                if !sent.tensor.bind(py).getattr(intern!(py, "is_leaf"))?.is_truthy()? {
+                if hooks.is_computed.call1(py, (&sent.tensor,))?.is_truthy(py)? {
                     notes.unrecorded.push(index);
                 }
             }
         }
-        let is_empty = notes.origin.is_none() && notes.lineage.is_empty() && notes.unrecorded.is_empty();
+        if let Some(recording) = recording {
+            recording.finish(py, tensors, to, &mut notes)?;
+        }
+        let is_empty = notes.origin.is_none()
+            && notes.lineage.is_empty()
+            && notes.unrecorded.is_empty()
+            && notes.aliases.is_empty();
         Ok((!is_empty || notes.autocast.is_some()).then_some(notes))
     }
 
@@ -122,28 +131,28 @@ impl Notes {
             context.lineage.lock().learn(self.lineage.drain(..).filter(|(edge, _)| edge.message.sender != agent.id()));
         }
         let needy = tensors.iter_mut().zip(descriptors).filter(|(_, sent)| sent.requires_grad);
-        let mut needy: Vec<_> = needy.map(|(tensor, _)| tensor).collect();
-        for (tensor, offset) in needy.iter_mut().zip(0..) {
+        for ((tensor, _), offset) in needy.zip(0..) {
             match self.origin {
                 Some((context, message, slot, in_reply)) => {
-                    **tensor =
-                        hooks.attach.call1(py, (&**tensor, context, message, slot.wrapping_add(offset), in_reply))?;
+                    *tensor =
+                        hooks.attach.call1(py, (&*tensor, context, message, slot.wrapping_add(offset), in_reply))?;
                 }
                 None => tensor.setattr(py, intern!(py, "requires_grad"), true)?,
             }
         }
-        for group in &self.aliases {
-            let members = group.iter().map(|&place| needy.get(place as usize).map(|tensor| tensor.clone_ref(py)));
-            let members = members.collect::<Option<Vec<_>>>().ok_or_else(malformed)?;
-            let views: Vec<Py<PyAny>> = hooks.join_aliases.call1(py, (members,))?.extract(py)?;
-            for (&place, view) in group.iter().zip(views) {
-                *needy[place as usize] = view;
+        for (group, has_base) in &self.aliases {
+            let views: Vec<Py<PyAny>> = hooks.join_aliases.call1(py, (pick(tensors, group)?, has_base))?.extract(py)?;
+            for (&index, view) in group.iter().zip(views) {
+                tensors[index as usize] = view;
             }
         }
         if self.unrecorded.is_empty() {
             return Ok(None);
         }
-        let unrecorded = self.unrecorded.iter().map(|&index| tensors.get(index as usize));
-        hooks.unrecorded.call1(py, (unrecorded.collect::<Option<Vec<_>>>().ok_or_else(malformed)?,)).map(Some)
+        hooks.unrecorded.call1(py, (pick(tensors, &self.unrecorded)?,)).map(Some)
     }
+}
+
+fn pick<'a>(tensors: &'a [Py<PyAny>], indices: &[u32]) -> PyResult<Vec<&'a Py<PyAny>>> {
+    indices.iter().map(|&index| tensors.get(index as usize).ok_or_else(malformed)).collect()
 }
