@@ -18,6 +18,7 @@ from farcall._torch.tensors import IS_WITHOUT_TANGENTS, from_dlpack
 from farcall.autograd._aliases import find_aliases, join_aliases
 from farcall.autograd._carrying import adopt_autocast, before_request
 from farcall.autograd._graph import ContextState, attach
+from farcall.autograd._neighbours import note_shared_memory
 from farcall.autograd._pass import Share
 from farcall.autograd._patches import prepare
 from farcall.autograd._recorder import Recorder
@@ -104,6 +105,7 @@ def connect() -> None:
             adopt_autocast=adopt_autocast,
             is_computed=is_computed,
             find_aliases=find_aliases,
+            note_shared_memory=note_shared_memory,
             join_aliases=join_aliases,
             unrecorded=Unrecorded,
             is_without_tangents=IS_WITHOUT_TANGENTS,

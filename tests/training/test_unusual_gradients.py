@@ -286,6 +286,31 @@ def test_a_change_in_place_is_followed_between_overlapping_arguments_and_results
             check_against_local(lambda call, forward=forward, x=x: forward(call, x), [x])
 
 
+def change_the_first(first, second):
+    first.mul_(3)
+    return second.abs() * 1
+
+
+def sizes(first, second):
+    return (first.abs().sum() * second.abs().sum()).as_subclass(torch.Tensor)
+
+
+def test_a_change_in_place_that_cannot_be_followed_raises(caller):
+    @caller.do
+    def _():
+        for pair in (
+            lambda y: (y, y.real),
+            lambda y: (y, y.conj()),
+            lambda y: (y.detach(), y),
+            lambda y: (y.as_subclass(Tagged), y[1:]),
+            lambda y: (y[1:], y.as_subclass(Tagged)),
+        ):
+            x = torch.randn(3, dtype=torch.complex64, requires_grad=True)
+            with pytest.raises(RuntimeError, match="Clone the one that you change"):
+                gradients_of(lambda pair=pair, x=x: on_w1(change_the_first, *pair(x * 1)))
+            check_against_local(lambda call, pair=pair, x=x: call(sizes, *pair(x * 1)), [x])
+
+
 def test_views_that_do_not_overlap_stay_apart_and_a_base_sees_its_views_gradient(caller):
     @caller.do
     def _():

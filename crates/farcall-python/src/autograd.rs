@@ -74,6 +74,15 @@ pub fn enter(py: Python<'_>, context: PyContext) -> PyResult<()> {
     Ok(())
 }
 
+/// Python's `ContextState`, which is made when it is first needed.
+pub fn state_of(py: Python<'_>, context: &Context) -> PyResult<Py<PyAny>> {
+    if context.state.get().is_none() {
+        let _lost_race = context.state.set(Arc::new(hooks(py).context_state.call0(py)?));
+    }
+    let state = context.state.get().and_then(|state| state.downcast_ref::<Py<PyAny>>());
+    Ok(state.expect("it has just been set").clone_ref(py))
+}
+
 /// What a request from this thread says about autograd.
 pub fn scope(py: Python<'_>, agent: &Arc<Agent>) -> PyResult<Scope> {
     let Some(current) = current_context().filter(|current| Arc::ptr_eq(&current.agent, agent)) else { return Ok(None) };
@@ -90,11 +99,7 @@ impl PyContext {
     /// What Python records in the context.
     #[getter]
     fn state(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        if self.context.state.get().is_none() {
-            let _lost_race = self.context.state.set(Arc::new(hooks(py).context_state.call0(py)?));
-        }
-        let state = self.context.state.get().and_then(|state| state.downcast_ref::<Py<PyAny>>());
-        Ok(state.expect("it has just been set").clone_ref(py))
+        state_of(py, &self.context)
     }
 
     /// The ranks that this worker has called within the context.

@@ -91,6 +91,7 @@ pub struct Hooks {
     pub adopt_autocast: Py<PyAny>,
     pub is_computed: Py<PyAny>,
     pub find_aliases: Py<PyAny>,
+    pub note_shared_memory: Py<PyAny>,
     pub join_aliases: Py<PyAny>,
     pub unrecorded: Py<PyAny>,
     pub is_without_tangents: Flag,

@@ -290,7 +290,7 @@ fn rebuild<'py>(
         Format::Pickle => Some(Trailer::of(&message.body).ok_or_else(malformed)?),
     };
     let mut notes = trailer.as_mut().and_then(|(trailer, _)| trailer.notes.take()).unwrap_or_default();
-    let context = message.context.as_ref().map(|(context, _)| &**context);
+    let context = message.context.as_ref().map(|(context, _)| context);
     let unrecorded = notes.apply(py, (agent, context), &mut received.tensors, &message.tensors)?;
     let value = match trailer {
         None => packed::decode(py, &message.body, &received)?,

@@ -34,12 +34,14 @@ def find_aliases(tensors: list[Tensor]) -> list[tuple[list[int], bool]]:
 
 def _is_plain_view(view: Tensor, base: Tensor) -> bool:
     """Whether nothing would be missed if the gradient of `view` went back as part of that of `base`."""
-    node = view.grad_fn
-    if base_of_view(view) is not base or node is None:
-        return base_of_view(view) is base
-    below = node.next_functions[0][0]
-    is_watched = isinstance(node, PythonNode) or bool(tensor_hooks(view)) or view.retains_grad
-    return not is_watched and (below is base.grad_fn or getattr(below, "variable", None) is base)
+    if base_of_view(view) is not base or tensor_hooks(view) or view.retains_grad:
+        return False
+    node: Any = view.grad_fn
+    while node is not base.grad_fn and getattr(node, "variable", None) is not base:
+        if node is None or isinstance(node, PythonNode) or len(node.next_functions) != 1:
+            return False
+        node = node.next_functions[0][0]
+    return True
 
 
 def _memory_of(tensor: Tensor) -> tuple[int, torch.dtype]:

@@ -13,6 +13,7 @@ from torch.autograd import Function
 from farcall._base import this_worker
 from farcall._base.errors import RpcError
 from farcall._torch.autograd import link_without_gil, node_class
+from farcall.autograd._neighbours import Neighbours, neighbours_of, refuse_if_changed
 
 __all__ = [
     "WITH_PARAMETERS",
@@ -70,6 +71,8 @@ class ContextState:
         self.receive_nodes: list[weakref.ref[Any]] = []
         # For the nodes below what replies have sent, the received tensors that each depends on. None if too many.
         self.sources: dict[Any, frozenset[Edge] | None] = {}
+        # By its address, each storage in which several tensors have arrived.
+        self.neighbours: dict[int, Neighbours] = {}
         self.carries_autocast = False
         self.has_led_a_pass = False
         # Parameters that arrived. Each is a leaf here, and its gradient also goes back.
@@ -146,6 +149,7 @@ class Receive(Function):
         ctx.origin, ctx.made_from = origin, ()
         if state is not None:
             state.receive_nodes.append(weakref.ref(ctx))
+        ctx.neighbours = neighbours_of(state, data[0]) if state is not None and state.neighbours else None
         ctx.set_materialize_grads(False)
         return data[0].detach()
 
@@ -156,6 +160,8 @@ class Receive(Function):
                 "this backward pass reaches a tensor that came from another worker within a distributed autograd "
                 "context, and cannot follow it there. Use farcall.autograd.backward, or detach the tensor"
             )
+        if ctx.neighbours is not None and gradients[0] is not None:
+            refuse_if_changed(*ctx.neighbours)
         running.share.give_back(ctx.origin, gradients[0])
         return None, None, None, None
 

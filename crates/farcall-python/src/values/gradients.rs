@@ -1,5 +1,7 @@
 //! What a message does and says for autograd.
 
+use std::sync::Arc;
+
 use farcall_agent::{Agent, Context, Direction};
 use farcall_proto::backward::{Descent, Edge, Lineage};
 use farcall_proto::tensor::Descriptor;
@@ -9,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::tensors::Captured;
 use super::{Encoder, Recipient, Scope, check_room_for_tables, malformed};
-use crate::autograd::{PyContext, PyEdge, Stamp, from_py_edges, from_stamp, to_stamp};
+use crate::autograd::{PyContext, PyEdge, Stamp, from_py_edges, from_stamp, state_of, to_stamp};
 use crate::hooks::hooks;
 
 /// The fields of Python's `Origin`: a context, a message, a slot, and whether the message is a reply.
@@ -122,13 +124,18 @@ impl Notes {
     pub fn apply(
         &mut self,
         py: Python<'_>,
-        (agent, context): (&Agent, Option<&Context>),
+        (agent, context): (&Agent, Option<&Arc<Context>>),
         tensors: &mut [Py<PyAny>],
         descriptors: &[Descriptor],
     ) -> PyResult<Option<Py<PyAny>>> {
         let hooks = hooks(py);
         if let Some(context) = context.filter(|_| !self.lineage.is_empty()) {
             context.lineage.lock().learn(self.lineage.drain(..).filter(|(edge, _)| edge.message.sender != agent.id()));
+        }
+        // Blocks are numbered from 0, and each has a tensor.
+        let has_shared_block = || descriptors.iter().all(|sent| (sent.block as usize) < descriptors.len() - 1);
+        if let Some(context) = context.filter(|_| descriptors.len() > 1 && has_shared_block()) {
+            hooks.note_shared_memory.call1(py, (state_of(py, context)?, &*tensors))?;
         }
         let needy = tensors.iter_mut().zip(descriptors).filter(|(_, sent)| sent.requires_grad);
         for ((tensor, _), offset) in needy.zip(0..) {
