@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from farcall.compat.switch import install
 
-__all__ = ["autograd", "channels", "install", "nn", "optim", "rpc", "serialization"]
+__all__ = ["autograd", "channels", "install", "nn", "optim", "rpc", "serialization", "weights"]
 
 _LAZY_MODULES = frozenset(__all__) - {"install"}
 
 if TYPE_CHECKING:
-    from farcall import autograd, channels, nn, optim, rpc, serialization
+    from farcall import autograd, channels, nn, optim, rpc, serialization, weights
 
     __version__: str
 else:

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import warnings
+from functools import partial
 from types import CoroutineType, FunctionType, MethodType, SimpleNamespace
 
 import torch
@@ -22,6 +23,8 @@ from farcall.autograd._neighbours import note_shared_memory
 from farcall.autograd._pass import Share
 from farcall.autograd._patches import prepare
 from farcall.autograd._recorder import Recorder
+from farcall.channels._adapters import PlainAdapter
+from farcall.channels._staged import StagedChannel
 from farcall.serialization import _blocks, _exceptions, _importing, _main, _pickling, _tensors
 from farcall.serialization._by_value import BY_VALUE_MODULES
 from farcall.serialization._exception_fields import reduce_exception
@@ -45,6 +48,7 @@ def connect() -> None:
             to_dlpack=torch.to_dlpack,
             from_dlpack=from_dlpack,
             reduce_tensor=_tensors.reduce_tensor,
+            reduce_shared=_tensors.reduce_shared,
             locate_tensor=_blocks.locate_tensor,
             device_block=_blocks.device_block,
             view_block=_blocks.view_block,
@@ -54,6 +58,7 @@ def connect() -> None:
             device_guard=torch.cuda.device,
             allocate_block=streams.allocate_block,
             copy_block=_blocks.copy_block,
+            download_block=partial(PlainAdapter(StagedChannel()).send, target="cpu"),
             arrived=streams.Arrived,
             made=streams.Made,
             has_strayed=streams.has_strayed,

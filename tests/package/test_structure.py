@@ -18,7 +18,7 @@ LAYERS = [
     ["_calling", "_serving"],
     ["_hooks"],
     ["rpc"],
-    ["optim", "nn"],
+    ["optim", "nn", "weights"],
     ["compat"],
     ["cli"],
     ["__init__", "__main__"],

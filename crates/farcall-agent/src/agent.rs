@@ -10,7 +10,9 @@
 //! | [`References`], [`ContextTable`], [`Gathering`] | Their protocols' machines |
 //! | [`Members`], [`Rendezvous`] | The roster, and the store |
 //! | [`Messenger`] | Tensors on their way through channels, and the channels' ends |
-//! | [`Caller`], [`Passes`], [`Callee`] | Calls in flight, backward passes, and requests that have not started |
+//! | [`Caller`] | Calls in flight |
+//! | [`Snapshots`], [`Passes`] | The copies of shared values, and backward passes |
+//! | [`Callee`] | Requests that have not started |
 //! | [`Leaving`] | The end of the group |
 //!
 //! The network reaches the others only through [`Upcalls`](crate::net::Upcalls), which the agent implements.
@@ -23,7 +25,7 @@
 //! 2. The roster.
 //! 3. The gathers' machine, or a reference's slot.
 //! 4. The callee's held requests.
-//! 5. Each other table of a part: references, contexts, passes, calls, observers, shutdown.
+//! 5. Each other table of a part: references, contexts, snapshots, passes, calls, observers, shutdown.
 //! 6. The messenger's transfers, or its channels' ends.
 //! 7. The scheduler's state.
 //! 8. The network's lists of peers and links.
@@ -54,6 +56,7 @@ use crate::message::Messenger;
 use crate::net::{Listeners, Network};
 use crate::refs::References;
 use crate::scheduler::{Scheduler, Threads};
+use crate::share::Snapshots;
 use crate::{Config, Error, Runtime, Store};
 pub use carrier::{Carrier, Inlet};
 
@@ -69,6 +72,7 @@ pub struct Agent {
     rendezvous: Arc<Rendezvous>,
     messenger: Arc<Messenger>,
     caller: Arc<Caller>,
+    snapshots: Arc<Snapshots>,
     passes: Arc<Passes>,
     callee: Arc<Callee>,
     leaving: Leaving,
@@ -173,6 +177,7 @@ impl Agent {
         let rendezvous = Rendezvous::new(&local, &scheduler, &network, &members);
         let messenger = Messenger::new(&local, &scheduler, &network, &references, &contexts);
         let caller = Caller::new(&local, &scheduler, &network, &references, &messenger);
+        let snapshots = Snapshots::new(&local, &scheduler, &network, &references, &messenger, &caller);
         let passes = Passes::new(&local, &scheduler, &network, &messenger, &caller);
         let callee = Callee::new(&local, &scheduler, &network, &messenger, &caller, &passes);
         let leaving = Leaving::new(&local, &scheduler, &network, &members, &references, &caller, &callee);
@@ -187,6 +192,7 @@ impl Agent {
             rendezvous,
             messenger,
             caller,
+            snapshots,
             passes,
             callee,
             leaving,
@@ -231,6 +237,7 @@ impl Agent {
         self.scheduler.stop();
 
         self.references.clear();
+        self.snapshots.clear();
         self.contexts.lose(|_| true);
         self.passes.lose(|_| true);
         self.messenger.pairs.stop();

@@ -19,6 +19,7 @@ mod parallel;
 mod refs;
 mod runtime;
 mod scheduler;
+mod share;
 pub mod status;
 #[cfg(test)]
 mod testing;
@@ -36,3 +37,4 @@ pub use message::{Direction, Incoming, Outgoing};
 pub use refs::Ref;
 pub use runtime::{Runtime, Value};
 pub use scheduler::Notify;
+pub use share::{Download, Snapshot};

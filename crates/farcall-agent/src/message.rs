@@ -19,6 +19,7 @@ use farcall_link::{Buffer, Part};
 use farcall_proto::WorkerId;
 use farcall_proto::envelope::Format;
 use farcall_proto::refs::Status;
+use farcall_proto::share::Manifest;
 use farcall_proto::tensor::{Descriptor, Device};
 
 use crate::autograd::ContextTable;
@@ -28,9 +29,10 @@ use crate::refs::References;
 use crate::scheduler::Scheduler;
 use crate::{Context, Error, Ref};
 use arriving::Arriving;
+pub(crate) use limit::Limit;
 pub(crate) use pack::trailing_size;
 use pairs::Pairs;
-pub(crate) use send::own_lane;
+pub(crate) use send::{fresh_lane, own_lane};
 use transfer::Transfers;
 
 /// Which way a message goes through the device map between a caller and its callee.
@@ -79,12 +81,34 @@ pub struct Incoming {
     pub refs: Vec<Ref>,
     /// The autograd context if it has not ended, and whether gradients are being recorded in it.
     pub context: Option<(Arc<Context>, bool)>,
+    /// Set for a snapshot of which only some bytes were asked for and are here. They are counted from the body's first.
+    pub is_partial: bool,
     deadline: Option<Instant>,
     blocks: Vec<Buffer>,
     routed: Vec<Arriving>,
 }
 
 impl Incoming {
+    /// The message that lies in `bytes`. The manifest must be valid, and of their size.
+    pub(crate) fn of_snapshot(owner: WorkerId, manifest: Manifest, bytes: Buffer, refs: Vec<Ref>) -> Self {
+        let mut parts = bytes.split(manifest.spans().map(|span| span.start as usize..span.end as usize));
+        let body = parts.next().expect("a valid manifest has a body");
+        let (buffers, blocks) = (parts.by_ref().take(manifest.buffers as usize).collect(), parts.collect());
+        Self {
+            from: owner,
+            format: manifest.format,
+            body,
+            buffers,
+            tensors: manifest.tensors,
+            refs,
+            context: None,
+            is_partial: false,
+            deadline: None,
+            blocks,
+            routed: Vec::new(),
+        }
+    }
+
     /// Whether [`confirm`](Self::confirm) and [`take_blocks`](Self::take_blocks) will not wait.
     pub fn is_whole(&self) -> bool {
         self.routed.is_empty() && self.refs.iter().all(|reference| reference.status() != Status::Unconfirmed)

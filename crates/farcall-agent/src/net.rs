@@ -69,6 +69,9 @@ pub(crate) trait Upcalls: Send + Sync {
     /// Says that the replies to `peer` have drained, so that its calls may start again.
     fn drained(&self, peer: &Peer);
 
+    /// Gives the outcome of [`Network::try_link`].
+    fn tried(&self, peer: &Peer, is_linked: bool);
+
     /// Says that a session has ended. `settled` means that the peer left no reference in flight.
     fn lost(&self, peer: &Peer, departure: Arc<Departure>, settled: bool);
 

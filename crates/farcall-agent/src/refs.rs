@@ -3,6 +3,7 @@
 mod handle;
 mod slot;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -27,6 +28,8 @@ pub(crate) struct References {
     network: Arc<Network>,
     machine: Mutex<Machine>,
     serials: AtomicU64,
+    /// What lives for as long as this worker holds a reference.
+    attached: Mutex<BTreeMap<RefKey, Box<dyn Send>>>,
     /// Notified when a value is made, a hold is confirmed or a worker is lost.
     changed: Notify,
 }
@@ -39,6 +42,7 @@ impl References {
             network: network.clone(),
             machine: Mutex::new(Refs::new(local.id())),
             serials: AtomicU64::new(0),
+            attached: Mutex::default(),
             changed: Notify::default(),
         })
     }
@@ -59,6 +63,20 @@ impl References {
             machine.create(key);
             Ref::new(self, machine, key, true)
         })
+    }
+
+    /// Keeps `item` until this worker no longer holds `key`, which it must do now. It replaces any earlier item.
+    pub fn attach(&self, key: RefKey, item: Box<dyn Send>) {
+        let mut attached = self.attached.lock();
+        // Asked under the lock, so that the owner's loss cannot fall in between.
+        if !self.network.has_gone(key.owner) && !self.local.is_stopped() {
+            attached.insert(key, item);
+        }
+    }
+
+    /// The workers that hold `key`, if this one owns it.
+    pub fn holders_of(&self, key: RefKey) -> Vec<WorkerId> {
+        if key.owner == self.local.id() { self.machine.lock().holders_of(key.id) } else { Vec::new() }
     }
 
     pub fn counts(&self) -> Counts {
@@ -107,12 +125,14 @@ impl References {
     /// Notes that a worker is gone. `members` are those that it may have forwarded references to.
     pub fn lose(&self, worker: WorkerId, members: Vec<WorkerId>) {
         self.update(|machine| machine.lose(worker, members));
+        self.attached.lock().retain(|key, _| key.owner != worker);
         self.changed.notify();
     }
 
     /// Frees every value, once the worker has stopped.
     pub fn clear(&self) {
         self.update(Refs::clear);
+        self.attached.lock().clear();
         self.changed.notify();
     }
 
@@ -128,6 +148,9 @@ impl References {
         for effect in effects {
             match effect {
                 Effect::Send(to, note) => {
+                    if let Note::Release { id, .. } = note {
+                        self.attached.lock().remove(&RefKey { owner: to, id });
+                    }
                     // Nobody waits for these two, so they share a write with whatever goes next.
                     let patient = matches!(note, Note::Release { .. } | Note::Landed(_));
                     let urgency = if patient { Urgency::Soon } else { Urgency::Now };

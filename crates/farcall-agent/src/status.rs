@@ -52,6 +52,21 @@ pub struct LinkStatus {
     pub backlog: u64,
 }
 
+/// One copy of a snapshot.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SnapshotStatus {
+    /// The owner's name.
+    pub owner: String,
+    /// Its number for the reference.
+    pub id: u64,
+    /// Bytes in the snapshot.
+    pub size: u64,
+    /// Those of them that this copy has.
+    pub kept: u64,
+    /// The workers that hold a reference to it. Only the owner lists them.
+    pub holders: Vec<String>,
+}
+
 /// One worker's account of itself. Each list of calls holds at most 1,000, oldest first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -77,7 +92,9 @@ pub struct Status {
     pub contexts: usize,
     /// Its shares in backward passes.
     pub passes: usize,
-    /// Bytes of receive memory that it keeps for reuse.
+    /// The snapshots that it owns or keeps for its host: at most 1,000, largest first.
+    pub snapshots: Vec<SnapshotStatus>,
+    /// Bytes of memory for messages and snapshots that it keeps for reuse.
     pub pooled: usize,
 }
 

@@ -3,6 +3,8 @@
 //! [Transports](transport) carry messages and [channels](channel) carry tensor memory. Each kind has
 //! one [`Registry`]. This crate is internal to farcall, which re-exports what extensions need.
 
+mod buffer;
+pub mod bulk;
 pub mod channel;
 pub mod fork;
 pub mod host;
@@ -10,13 +12,15 @@ mod outbox;
 mod part;
 mod poller;
 mod pool;
+pub mod region;
 mod registry;
 pub mod transport;
 
+pub use buffer::Buffer;
 pub use outbox::{Outbox, Pumped, Ticket, Withdrawn};
 pub use part::Part;
 pub use poller::{Poller, Wakening};
-pub use pool::{Buffer, Pool};
+pub use pool::Pool;
 pub use registry::{Plugin, Registry, RegistryError};
 
 /// A random number from the operating system.

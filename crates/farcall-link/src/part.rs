@@ -8,7 +8,7 @@ use std::sync::Arc;
 use farcall_proto::layout::Runs;
 use farcall_proto::session::Bytes;
 
-use crate::{Buffer, Pool};
+use crate::{Buffer, Pool, bulk};
 
 /// A sequence of bytes in host memory, borrowed or owned, contiguous or strided.
 #[derive(Clone)]
@@ -84,6 +84,17 @@ impl<'a> Part<'a> {
             if count == room.len() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
         filled
+    }
+
+    /// As [`read_at`](Self::read_at), for bytes that would not stay in the cache until they are read.
+    pub(crate) fn stream_at(&self, from: u64, target: &mut [u8]) -> usize {
+        if self.runs.count() != 1 || from >= self.size() {
+            return self.read_at(from, target);
+        }
+        let count = target.len().min((self.size() - from) as usize);
+        // SAFETY: these bytes lie within the one run, which the constructor's contract makes readable.
+        unsafe { bulk::stream(target.as_mut_ptr(), self.start.add(from as usize), count) };
+        count
     }
 
     /// A contiguous copy, or `None` if the system has no memory.

@@ -5,28 +5,28 @@
 //! 3. Taking and returning never wait long for the pool's lock: a forked child may find it held for good.
 
 use std::alloc::{self, Layout};
-use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::{fmt, slice};
 
 use farcall_proto::frame::Memory;
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use crate::Buffer;
+
 const CAPACITY: usize = 2 << 30;
 /// Up to this size the allocator's own thread cache is faster than the pool.
 const SMALL: usize = 512;
 /// From this size memory is mapped, so that untouched pages cost nothing and trimming returns them.
 const MAPPED: usize = 64 << 10;
-const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 /// Decoding a head takes at most about so many times its size.
 const HEAD_GROWTH: usize = 32;
 
 /// Zeroed or previously filled memory, aligned for any element type.
-struct Chunk {
-    start: NonNull<u8>,
+pub(crate) struct Chunk {
+    pub start: NonNull<u8>,
     size: usize,
 }
 
@@ -108,7 +108,7 @@ impl Pool {
     /// A buffer of `length` bytes with arbitrary contents, or `None` if the system has no memory.
     pub fn take(&self, length: usize) -> Option<Buffer> {
         if length <= SMALL {
-            return Chunk::new(length).map(|chunk| Buffer { chunk: Some(chunk), length, pool: None });
+            return Chunk::new(length).map(|chunk| Buffer::of_chunk(chunk, length, None));
         }
         // Sixteen sizes to each doubling waste at most 6%.
         let size = length.checked_next_multiple_of(1 << (length.ilog2() - 4))?;
@@ -120,7 +120,17 @@ impl Pool {
             Some(chunk)
         });
         let chunk = reused.or_else(|| self.fresh_chunk(size))?;
-        Some(Buffer { chunk: Some(chunk), length, pool: Some(self.clone()) })
+        Some(Buffer::of_chunk(chunk, length, Some(self.clone())))
+    }
+
+    pub(crate) fn take_back(&self, chunk: Chunk) {
+        if let Some(mut shelves) = self.shelves()
+            && !shelves.closed
+            && shelves.bytes + chunk.size <= CAPACITY
+        {
+            shelves.bytes += chunk.size;
+            shelves.by_size.entry(chunk.size).or_default().chunks.push(chunk);
+        }
     }
 
     /// If the system refuses, the memory that is kept for reuse goes back to it, and it is asked again.
@@ -190,77 +200,5 @@ impl Memory for Pool {
 
     fn for_part(&mut self, _envelope: &[u8], _index: usize, length: usize) -> Option<Buffer> {
         self.take(length)
-    }
-}
-
-/// Bytes that go back to their pool when dropped. They are aligned for any element type.
-pub struct Buffer {
-    /// `None` in an empty buffer, and while dropping.
-    chunk: Option<Chunk>,
-    length: usize,
-    pool: Option<Pool>,
-}
-
-impl Buffer {
-    /// A buffer of no bytes, which takes no memory.
-    #[doc(hidden)]
-    pub fn empty() -> Self {
-        Self { chunk: None, length: 0, pool: None }
-    }
-
-    /// The first byte, for a foreign owner that will write through it. No slice of the buffer may be
-    /// alive while it does.
-    pub fn as_raw(&self) -> *mut u8 {
-        self.chunk.as_ref().map_or(NonNull::dangling(), |chunk| chunk.start).as_ptr()
-    }
-
-    /// The length in bytes, without forming a slice.
-    pub fn size(&self) -> usize {
-        self.length
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        if let Some(mut shelves) = self.pool.as_ref().and_then(Pool::shelves)
-            && let Some(chunk) = self.chunk.take_if(|chunk| !shelves.closed && shelves.bytes + chunk.size <= CAPACITY)
-        {
-            shelves.bytes += chunk.size;
-            shelves.by_size.entry(chunk.size).or_default().chunks.push(chunk);
-        }
-    }
-}
-
-impl Deref for Buffer {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        // SAFETY: the chunk has at least `length` initialized bytes.
-        unsafe { slice::from_raw_parts(self.as_raw(), self.length) }
-    }
-}
-
-impl DerefMut for Buffer {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as for `deref`, and the buffer is borrowed exclusively.
-        unsafe { slice::from_raw_parts_mut(self.as_raw(), self.length) }
-    }
-}
-
-impl AsRef<[u8]> for Buffer {
-    fn as_ref(&self) -> &[u8] {
-        self
-    }
-}
-
-impl AsMut<[u8]> for Buffer {
-    fn as_mut(&mut self) -> &mut [u8] {
-        self
-    }
-}
-
-impl fmt::Debug for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer({} bytes)", self.length)
     }
 }

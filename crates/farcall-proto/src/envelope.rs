@@ -9,7 +9,7 @@ use crate::credit::{Credit, WindowId};
 use crate::refs::{self, RefKey};
 use crate::roster::Snapshot;
 use crate::tensor::{Descriptor, Device};
-use crate::{WorkerId, gather, pairing, shutdown};
+use crate::{WorkerId, gather, pairing, share, shutdown};
 
 /// The name of the service that posts a value to a gather or a barrier.
 pub const GATHER: &str = "farcall.gather";
@@ -60,6 +60,8 @@ pub enum Envelope {
     Chunk(u64),
     /// Has no parts.
     Control(Control),
+    /// The piece of a snapshot with this index, as the only part.
+    Piece(RefKey, u32),
 }
 
 /// What a request asks for.
@@ -114,6 +116,9 @@ pub enum Format {
     Pickle,
     /// MessagePack, which any worker can read.
     Packed,
+    /// For agents only. In a fetch, the [`share::Pieces`] that are wanted if the value is a snapshot. In its reply,
+    /// a [`share::Offer`].
+    Snapshot,
 }
 
 /// Describes a message's parts: the body, then `buffers` plain buffers, then one for each block.
@@ -219,4 +224,6 @@ pub enum Control {
     Gather(gather::Note),
     /// About a peer channel.
     Pairing(Box<pairing::Note>),
+    /// About a snapshot.
+    Share(Box<share::Note>),
 }

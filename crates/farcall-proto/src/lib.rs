@@ -22,6 +22,7 @@ pub mod pairing;
 pub mod refs;
 pub mod roster;
 pub mod session;
+pub mod share;
 pub mod shutdown;
 pub mod tensor;
 

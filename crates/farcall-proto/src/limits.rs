@@ -22,6 +22,10 @@ pub const DIMENSIONS: u64 = 64;
 pub const HANDSHAKE: u64 = 64 << 10;
 /// Bytes of requests in one window that have not started.
 pub const BUDGET: u64 = 32 << 20;
+/// Bytes in one piece of a snapshot. Each host that passes one on delays the next host by about that.
+pub const PIECE: u64 = 256 << 10;
+/// Pieces of one order that a source may owe at a time. They fill 25 Gbit/s over a round trip of 5 ms.
+pub const PIECES_ASKED: u64 = 128;
 /// Bytes in a worker's name.
 pub const NAME: usize = 127;
 /// Ranks are below this, since a rank is the top 16 bits of an autograd context's id.

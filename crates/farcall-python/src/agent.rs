@@ -22,6 +22,7 @@ use crate::profiler::{Range, title};
 use crate::promise::{Promise, outcome};
 use crate::reference::Reference;
 use crate::runtime::{clean_up, report};
+use crate::share::share;
 use crate::values::function::home_of;
 use crate::values::{Encoded, Encoder, Recipient, overriding};
 
@@ -84,7 +85,7 @@ impl Plan<'_> {
         };
         let kwargs = if kwargs.is_truthy()? { Some(py.get_type::<PyDict>().call1((kwargs,))?) } else { None };
         let scope = autograd::scope(py, self.agent)?;
-        let to = Recipient { agent: self.agent, id: self.to, timeout: self.timeout };
+        let to = Recipient::new(self.agent, self.to, self.timeout);
         let encoder = |format| Encoder {
             to,
             format,
@@ -230,7 +231,7 @@ impl PyAgent {
     ) -> PyResult<Arc<Call>> {
         let py = value.py();
         let encoder = Encoder {
-            to: Recipient { agent: &self.0, id: to, timeout },
+            to: Recipient::new(&self.0, to, timeout),
             format: Format::Pickle,
             direction: Direction::Request,
             scope: autograd::scope(py, &self.0)?,
@@ -282,6 +283,11 @@ impl PyAgent {
 
     fn own(&self, py: Python<'_>, value: Py<PyAny>) -> PyResult<Reference> {
         self.0.own(Kept::made_here(py, value)?).map(Reference::from).or_raise(py)
+    }
+
+    /// `is_divisible` says that unpickling the value reads none of its tensors.
+    fn share(&self, value: &Bound<'_, PyAny>, is_divisible: bool) -> PyResult<Reference> {
+        share(&self.0, value, is_divisible)
     }
 
     fn promise(&self) -> Promise {

@@ -168,7 +168,7 @@ impl PyPass {
     fn send(&self, message: Stamp, was_reply: bool, gradients: &Bound<'_, PyAny>) -> PyResult<()> {
         let (py, agent, message) = (gradients.py(), self.0.agent(), from_stamp(message));
         let direction = if was_reply { Direction::Request } else { Direction::Reply };
-        let to = Recipient { agent, id: message.sender, timeout: agent.timeout() };
+        let to = Recipient::new(agent, message.sender, agent.timeout());
         let encoded =
             Encoder { to, format: Format::Pickle, direction, scope: None, subject: None, is_unrecorded: false }
                 .encode(gradients)?;

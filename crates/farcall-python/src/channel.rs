@@ -67,7 +67,7 @@ pub fn from_adapter(adapter: &Bound<'_, PyAny>) -> PyResult<Arc<AnyChannel>> {
 }
 
 /// Turns what the channel `name` raises into an error for the agent.
-fn failure(name: &str) -> impl Fn(PyErr) -> io::Error + Send + use<> {
+pub fn failure(name: &str) -> impl Fn(PyErr) -> io::Error + Send + use<> {
     let name = name.to_owned();
     move |error| {
         attach(|py| {

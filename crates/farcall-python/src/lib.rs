@@ -17,6 +17,7 @@ mod promise;
 mod reference;
 mod runtime;
 mod settings;
+mod share;
 mod store;
 mod streams;
 mod values;
@@ -41,6 +42,7 @@ mod _native {
         runtime::PyResponder,
         settings::{check_rank, is_loopback_only, launcher_hosts_store, parse_host},
         settings::{rank_and_world_size_from_env, rank_from_env, store_address_from_env},
+        share::{copy_bytes, fetch_spans},
         store::PyTcpStore,
         values::{function::find_global, naming::goes_by_name, reduce, set_pickler},
     };

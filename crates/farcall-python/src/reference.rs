@@ -1,7 +1,7 @@
 //! The native half of an `RRef`.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use farcall_agent::{Agent, Call, Error, Invocation, Outgoing, Ref, deadline};
 use farcall_proto::envelope::Op;
@@ -14,6 +14,9 @@ use crate::interpreter::ExitGuard;
 use crate::kept::Kept;
 use crate::profiler::{Range, title};
 use crate::promise::{Promise, outcome};
+use crate::share::usable;
+
+const TO_HERE: &str = "to_here() on it";
 
 /// One handle to a value.
 #[pyclass(frozen, module = "farcall._native")]
@@ -52,6 +55,17 @@ impl Reference {
     /// The handle, to put in a message.
     pub fn sendable(&self) -> PyResult<Ref> {
         self.check_group("fork an UserRRef").map(|()| self.handle().clone())
+    }
+
+    /// The handle, to ask for the value with.
+    pub fn fetchable(&self, py: Python<'_>) -> PyResult<&Ref> {
+        self.check(py, TO_HERE).map(|()| self.handle())
+    }
+
+    fn fetching(&self, py: Python<'_>, timeout: Option<Duration>) -> PyResult<Invocation<'static>> {
+        let (handle, context) = (self.handle(), autograd::scope(py, self.agent())?);
+        let message = Outgoing { refs: vec![handle.clone()], context, ..Outgoing::default() };
+        Ok(Invocation { to: handle.key().owner, op: Op::Fetch, function: "to_here".into(), message, timeout })
     }
 
     fn check_group(&self, action: &str) -> PyResult<()> {
@@ -102,6 +116,7 @@ impl Reference {
         }
         let value =
             self.handle().value().unwrap_or_else(|| py.detach(|| self.handle().await_value(deadline))).or_raise(py)?;
+        let value = usable(py, self.agent(), value)?;
         let kept = Kept::of(&value);
         kept.take(py)?;
         match &kept.outcome {
@@ -166,19 +181,16 @@ impl Reference {
     }
 
     fn to_here(&self, py: Python<'_>, timeout: Seconds) -> PyResult<Py<PyAny>> {
-        const ACTION: &str = "to_here() on it";
         let _guard = ExitGuard::new();
-        self.check(py, ACTION)?;
+        self.check(py, TO_HERE)?;
         let (agent, handle) = (self.agent(), self.handle());
         let timeout = timeout.or_default(agent);
         let deadline = deadline(timeout);
         if self.is_owner() {
-            return self.value_here(py, deadline, ACTION);
+            return self.value_here(py, deadline, TO_HERE);
         }
         let _range = Range::open(py, || title(agent, "sync", "to_here", agent.id(), handle.key().owner));
-        let message =
-            Outgoing { refs: vec![handle.clone()], context: autograd::scope(py, agent)?, ..Outgoing::default() };
-        let fetch = Invocation { to: handle.key().owner, op: Op::Fetch, function: "to_here".into(), message, timeout };
+        let fetch = self.fetching(py, timeout)?;
         let reply = py.detach(|| {
             let Some(creation) = self.pending_creation() else { return agent.call(fetch) };
             // The fetch goes right behind the request that makes the value, whose own timeout still counts.
@@ -188,9 +200,16 @@ impl Reference {
             fetch.take().expect("only this thread takes the reply")
         });
         if matches!(reply, Err(Error::CallTimeout { .. })) {
-            self.check(py, ACTION)?;
+            self.check(py, TO_HERE)?;
         }
         outcome(py, agent, reply).map(Bound::unbind)
+    }
+
+    /// Starts to get a copy of the value, which completes `future`.
+    fn fetch(&self, py: Python<'_>, future: Py<PyAny>) -> PyResult<Promise> {
+        let agent = self.fetchable(py)?.agent();
+        let call = agent.start(self.fetching(py, agent.timeout())?).or_raise(py)?;
+        Ok(Promise::of(agent, call, future))
     }
 
     /// Calls the value's method of this name on the owner, once the value exists.

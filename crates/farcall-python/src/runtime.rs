@@ -21,10 +21,11 @@ use crate::interpreter::{self, ExitGuard};
 use crate::kept::Kept;
 use crate::log::flush_stranded;
 use crate::profiler::{Range, title};
+use crate::share::usable;
 use crate::streams::has_cuda_started;
 use crate::values::function::find;
 use crate::values::naming::is_defined;
-use crate::values::{Autocast, Decoded, Encoded, Encoder, Recipient, Scope, decode, overriding, snapshot};
+use crate::values::{Autocast, Decoded, Encoded, Encoder, Recipient, Scope, copy_message, decode, overriding};
 
 pub struct PyRuntime;
 
@@ -119,6 +120,10 @@ impl Answer {
             Ok(subject) => subject,
             Err(error) => return self.fail(py, Fault::from(error).into()),
         };
+        let subject = match subject.map(|subject| usable(py, self.responder.agent(), subject)).transpose() {
+            Ok(subject) => subject,
+            Err(error) => return self.raise(py, error, FaultKind::Agent),
+        };
         let kept = subject.as_ref().map(Kept::of);
         if let Some(Err(error)) = kept.map(|kept| kept.take(py)) {
             return self.raise(py, error, FaultKind::Agent);
@@ -180,7 +185,7 @@ impl Answer {
 
     fn caller(&self) -> Recipient<'_> {
         let agent = self.responder.agent();
-        Recipient { agent, id: self.responder.origin().0, timeout: None }
+        Recipient::new(agent, self.responder.origin().0, None)
     }
 
     fn post(&self, py: Python<'_>, message: Incoming) -> PyResult<()> {
@@ -282,7 +287,7 @@ impl Answer {
     /// Captures `message` here, and leaves the wait for the GPU to a thread of the pool.
     fn reply_from_pool(self, py: Python<'_>, message: Outgoing<'_>) {
         let agent = self.responder.agent().clone();
-        let capture = || Ok((snapshot(py, message, agent.pool())?, hooks(py).carry_streams.call0(py)?));
+        let capture = || Ok((copy_message(py, message, agent.pool())?, hooks(py).carry_streams.call0(py)?));
         let (message, take_streams) = match capture() {
             Ok(captured) => captured,
             Err(error) => {

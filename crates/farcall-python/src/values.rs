@@ -10,6 +10,7 @@
 //! The contents of a large `bytes`, `bytearray` or `str` are left out of a pickle. Each gap is the offset at which one
 //! belongs, and they are the message's last buffers.
 
+mod copy;
 mod dlpack;
 pub mod function;
 mod gradients;
@@ -18,7 +19,6 @@ pub mod naming;
 mod packed;
 mod pickled;
 mod plain;
-mod snapshot;
 mod source;
 mod tensors;
 
@@ -41,12 +41,12 @@ use crate::errors::{OrRaise, RpcError, explain_shortage, raised};
 use crate::fallible::{self, Body, Refused};
 use crate::hooks::hooks;
 use crate::streams::record_arrival;
+pub use copy::copy_message;
 pub use dlpack::bytes_tensor;
 pub use gradients::Autocast;
 use gradients::{Notes, Recording};
 pub use naming::Recipient;
 pub use pickled::reduce;
-pub use snapshot::snapshot;
 use source::Source;
 use tensors::Captured;
 pub use tensors::{DeviceBlock, parse_device};
@@ -89,6 +89,7 @@ struct Tables {
     refs: Vec<Ref>,
     recording: Option<Recording>,
     is_reply: bool,
+    is_snapshot: bool,
     /// Whether the pickler at work can send functions and classes by value.
     by_value: bool,
 }
@@ -155,6 +156,7 @@ impl Encoder<'_> {
             refs: subject.into_iter().cloned().collect(),
             recording,
             is_reply: direction == Direction::Reply,
+            is_snapshot: to.is_any_reader,
             ..Tables::default()
         };
         let mut body;
@@ -287,6 +289,7 @@ fn rebuild<'py>(
     let mut received = Received { tensors: tensors::rebuild(py, &message.tensors, blocks)?, refs: message.refs };
     let mut trailer = match message.format {
         Format::Packed => None,
+        Format::Snapshot => return Err(malformed()),
         Format::Pickle => Some(Trailer::of(&message.body).ok_or_else(malformed)?),
     };
     let mut notes = trailer.as_mut().and_then(|(trailer, _)| trailer.notes.take()).unwrap_or_default();

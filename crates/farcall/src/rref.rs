@@ -5,7 +5,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use farcall_agent::{Ref, Value, deadline};
+use farcall_agent::{Ref, Snapshot, Value, deadline};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::codec::Codec;
@@ -16,8 +16,8 @@ use crate::{Error, Member};
 /// A reference to a `T` that stays on its owner, a Rust or a Python worker.
 ///
 /// The value lives while any live worker holds a reference to it. References come from
-/// [`Worker::remote`](crate::Worker::remote) and [`Worker::own`](crate::Worker::own), and travel in
-/// arguments and results. `T` is checked when the value is used.
+/// [`Worker::remote`](crate::Worker::remote), [`Worker::own`](crate::Worker::own) and
+/// [`Worker::share`](crate::Worker::share), and travel in arguments and results. `T` is checked when the value is used.
 ///
 /// ```
 /// # use farcall::{RRef, Worker, backend::Native};
@@ -60,7 +60,11 @@ impl<T> RRef<T> {
         T: Send + Sync + 'static,
     {
         let deadline = deadline(self.handle.agent().timeout());
-        let kept = Kept::of(self.handle.await_value(deadline).map_err(convert)?);
+        let value = self.handle.await_value(deadline).map_err(convert)?;
+        if value.is::<Snapshot>() {
+            return Err(Error::Value("a shared value is kept only as a snapshot. Use fetch, on its owner too".into()));
+        }
+        let kept = Kept::of(value);
         let wrong = |_| Error::Value(format!("the reference is to {}, not {}", kept.type_name, type_name::<T>()));
         kept.value.clone().downcast().map_err(wrong)
     }
@@ -104,7 +108,9 @@ impl Kept {
     }
 
     pub fn of(value: Value) -> Arc<Self> {
-        value.downcast().expect("a Rust worker's agent keeps nothing else for a reference")
+        value
+            .downcast()
+            .expect("a Rust worker's agent keeps nothing else for a reference, and serves its snapshots itself")
     }
 
     pub fn encode(&self) -> Result<Encoded, Error> {

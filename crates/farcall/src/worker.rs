@@ -101,6 +101,28 @@ impl<C: Codec> Worker<C> {
         self.agent.own(Kept::value::<C, T>(value)).map(RRef::new).map_err(convert)
     }
 
+    /// Takes a snapshot of `value`, which each host holds once however many of its workers [`fetch`](Self::fetch) it.
+    /// Their tensors map that copy, and hosts pass it on to each other. It lives while any worker holds a reference.
+    ///
+    /// ```
+    /// # use farcall::{RRef, Tensor, Worker, backend::Native, ndarray::Array1};
+    /// # let folder = tempfile::tempdir()?;
+    /// # let backend = || Native::directory(folder.path()).listen("127.0.0.1");
+    /// let learner = Worker::builder("learner", 0)
+    ///     .function("weights", |context, ()| Ok(context.worker().share(&Tensor::from(Array1::from_elem(1 << 20, 0.5f32)))?))
+    ///     .join(backend())?;
+    /// let actor = Worker::builder("actor", 1).join(backend())?;
+    ///
+    /// let version: RRef<Tensor> = actor.call("learner", "weights", ())?;
+    /// assert_eq!(actor.fetch(&version)?.view::<f32>()?[7], 0.5);
+    /// # Ok::<(), farcall::BoxError>(())
+    /// ```
+    pub fn share<T: Serialize>(&self, value: &T) -> Result<RRef<T>, Error> {
+        let value = Encoded::new::<C>(value).map_err(|why| unsendable("share the value", why))?;
+        let shared = self.agent.share(value.outgoing(), true, &mut |_, _| unreachable!("its tensors lie on the host"));
+        shared.map(RRef::new).map_err(convert)
+    }
+
     /// Blocks until it has a copy of a reference's value.
     pub fn fetch<T: DeserializeOwned>(&self, reference: &RRef<T>) -> Result<T, Error> {
         decode::<C, T>(receive(&self.agent, self.agent.call(self.fetching(reference)?))?)
@@ -182,10 +204,8 @@ impl<C: Codec> Worker<C> {
         send: impl FnOnce(Invocation<'_>) -> Result<T, farcall_agent::Error>,
     ) -> Result<T, Error> {
         let to = to.find(&self.agent)?;
-        let arguments = Encoded::new::<C>(&List(arguments)).map_err(|why| {
-            let text = format!("cannot send the arguments of {function:?}: {why}");
-            if matches!(why, Error::Memory(_)) { Error::Memory(text) } else { Error::Value(text) }
-        })?;
+        let arguments = Encoded::new::<C>(&List(arguments))
+            .map_err(|why| unsendable(&format!("send the arguments of {function:?}"), why))?;
         let (message, timeout) = (arguments.outgoing(), self.timeout);
         send(Invocation { to, op, function: function.into(), message, timeout }).map_err(convert)
     }
@@ -197,6 +217,11 @@ impl<C: Codec> Worker<C> {
         let message = Outgoing { format: Format::Packed, refs: vec![handle], ..Outgoing::default() };
         Ok(Invocation { to, op: Op::Fetch, function: "fetch".into(), message, timeout: self.timeout })
     }
+}
+
+fn unsendable(action: &str, why: Error) -> Error {
+    let text = format!("cannot {action}: {why}");
+    if matches!(why, Error::Memory(_)) { Error::Memory(text) } else { Error::Value(text) }
 }
 
 impl<C> Clone for Worker<C> {

@@ -73,7 +73,7 @@ class PyRRef(Generic[T]):
         return self._handle.is_confirmed
 
     def to_here(self, timeout: float = UNSET_TIMEOUT) -> T:
-        """Wait for the value, and return a copy of it, or on the owner the value itself."""
+        """Wait for the value, and return a copy of it, or on the owner the value itself, unless it is shared."""
         return self._handle.to_here(timeout)  # type: ignore[no-any-return]
 
     def local_value(self) -> T:
@@ -83,7 +83,7 @@ class PyRRef(Generic[T]):
     def __await__(self) -> Generator[Any, None, T]:
         """What `to_here()` gives, without holding a thread. Cancelling the task leaves the value to be made."""
         here = self.is_owner()
-        fetch = self._inspect(_await_value if here else _fetch_value, (), UNSET_TIMEOUT)
+        fetch = self._inspect(_await_value, (), UNSET_TIMEOUT) if here else self._fetch()
         try:
             # The timeout of the `remote` call counts too.
             yield from cast(Future[Any], collect_all([self._get_future(), fetch])).__await__()
@@ -172,6 +172,11 @@ class PyRRef(Generic[T]):
             self._attributes |= {name}
         return wrap(self._handle.remote(name, args, kwargs, timeout))
 
+    def _fetch(self) -> Future[Any]:
+        future: Future[Any] = Future()
+        future._promise = self._handle.fetch(future)
+        return future
+
     def _inspect(self, function: Callable[..., Any], args: tuple[Any, ...], timeout: float) -> Future[Any]:
         future: Future[Any] = Future()
         future._promise = self._handle.inspect(future, function, args, timeout)
@@ -253,10 +258,6 @@ def wrap(handle: _native.Reference) -> PyRRef[Any]:
 
 def _await_value(value: object) -> None:
     """The owner runs this once the value exists."""
-
-
-def _fetch_value(value: T) -> T:
-    return value
 
 
 def _find_attribute(value: object, name: str) -> str | None:

@@ -33,7 +33,7 @@ def add_parser(subcommands: argparse._SubParsersAction[argparse.ArgumentParser])
     parser = subcommands.add_parser(
         "status",
         help="show what each worker of a running group is doing",
-        description="Show each worker's links, calls in flight, references and autograd contexts. "
+        description="Show each worker's links, calls in flight, references, snapshots and autograd contexts. "
         "Give this command the workers' FARCALL_SECRET and FARCALL_TLS_* variables, if they have any.",
         epilog=f"The exit status is 0 if every worker answers, {_SOME_SILENT} if some do not, "
         f"and {_NO_GROUP} if no group is found.",

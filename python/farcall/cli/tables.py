@@ -22,6 +22,7 @@ def render(workers: list[dict[str, Any]]) -> str:
             ["WORKER", "CALL", "FUNCTION", "PEER", "AGE"],
             (row for worker in answering for state in CALL_STATES for row in _calls(worker, state)),
         ),
+        _table(["HOST", "SNAPSHOT", "SIZE", "ON HOST", "KEPT BY", "HELD BY"], _snapshots(answering)),
         "\n".join(map(_printable, _remarks(workers, answering))),
     ]
     return "\n\n".join(filter(None, sections))
@@ -53,6 +54,23 @@ def _calls(worker: dict[str, Any], state: str) -> Iterable[list[object]]:
         ]
     if len(counts) > _MOST_SHOWN:
         yield [worker["name"], state, f"and {len(counts) - _MOST_SHOWN} more", "", ""]
+
+
+def _snapshots(workers: list[dict[str, Any]]) -> Iterable[list[object]]:
+    """One row for each copy, with the holders that it serves. Only an owner knows who those are."""
+    hosts = {worker["name"]: worker["host"] for worker in workers}
+    owned = (copy for worker in workers for copy in worker["snapshots"] if copy["owner"] == worker["name"])
+    holders = {(copy["owner"], copy["id"]): copy["holders"] for copy in owned}
+    for worker in sorted(workers, key=lambda worker: worker["host"]):
+        host, copies = worker["host"], worker["snapshots"]
+        for copy in copies[:_MOST_SHOWN]:
+            everywhere = holders.get((copy["owner"], copy["id"]), [])
+            # The owner's copy stays for those on other hosts too.
+            held_by = [name for name in everywhere if copy["holders"] or hosts.get(name) == host]
+            sizes = [f"{copy['size']:,}", f"{copy['kept']:,}"]
+            yield [host, f"{copy['owner']}:{copy['id']}", *sizes, worker["name"], _some(held_by) or "-"]
+        if len(copies) > _MOST_SHOWN:
+            yield [host, f"and {len(copies) - _MOST_SHOWN} more", "", "", worker["name"], ""]
 
 
 def _remarks(workers: list[dict[str, Any]], answering: list[dict[str, Any]]) -> Iterable[str]:

@@ -5,6 +5,7 @@ from farcall._base.worker_info import WorkerInfo
 from farcall._calling.calls import remote, rpc_async, rpc_sync
 from farcall._calling.futures import Future
 from farcall._calling.references import PyRRef, RRef
+from farcall._calling.sharing import share
 from farcall._calling.waiting import as_completed, collect_all, wait_all
 from farcall.rpc import backend_registry, functions
 from farcall.rpc._agent import RpcAgent
@@ -71,6 +72,7 @@ __all__ = [
     "remote",
     "rpc_async",
     "rpc_sync",
+    "share",
     "shutdown",
     "use_pickler",
     "wait_all",

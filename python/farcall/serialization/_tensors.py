@@ -17,8 +17,18 @@ from farcall._base.errors import RpcError
 from farcall._base.streams import completed
 from farcall._base.unrecorded import Unrecorded, is_computed
 from farcall._torch import tensors as private
+from farcall.serialization._shards import is_distributed, reduce_distributed
 
-__all__ = ["PLAIN_DTYPES", "Origin", "reduce_tensor", "refuse_tangents", "refuse_transformed", "with_origin"]
+__all__ = [
+    "PLAIN_DTYPES",
+    "Origin",
+    "bytes_needed",
+    "reduce_shared",
+    "reduce_tensor",
+    "refuse_tangents",
+    "refuse_transformed",
+    "with_origin",
+]
 
 PLAIN_DTYPES = frozenset(
     {
@@ -38,8 +48,15 @@ class Origin(Protocol):
     def adopt(self, parameter: Tensor) -> None: ...
 
 
-def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None, in_reply: bool = False) -> Any:
-    """`record` is given if the tensor's gradient must come back."""
+def reduce_shared(tensor: Tensor) -> Any:
+    """For a snapshot."""
+    return reduce_distributed(tensor) if is_distributed(tensor) else reduce_tensor(tensor, None, frozen=True)
+
+
+def reduce_tensor(
+    tensor: Tensor, record: Callable[[Tensor], Origin] | None, in_reply: bool = False, frozen: bool = False
+) -> Any:
+    """`record` is given if the tensor's gradient must come back. One that is `frozen` arrives needing none."""
     kind = type(tensor)
     if is_lazy(tensor):
         return NotImplemented
@@ -56,8 +73,9 @@ def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None, in_
         or kind in copyreg.dispatch_table
     )
     if reduces_itself and in_reply and record is None and tensor.requires_grad and is_computed(tensor):
-        reducer = copyreg.dispatch_table.get(kind)
-        return _unrecorded, (_AlreadyReduced(reducer(tensor) if reducer else tensor.__reduce_ex__(5)),)
+        return _unrecorded, (_AlreadyReduced(_own_recipe(tensor)),)
+    if reduces_itself and frozen and tensor.requires_grad:
+        return Tensor.requires_grad_, (_AlreadyReduced(_own_recipe(tensor)), False)
     if reduces_itself:
         return NotImplemented if record is None else _reduce_self_pickling(tensor, record(tensor))
     if kind is Tensor and not tensor.requires_grad and not tensor.__dict__:
@@ -67,9 +85,14 @@ def reduce_tensor(tensor: Tensor, record: Callable[[Tensor], Origin] | None, in_
         return _rebuild_nested, (list(tensor.unbind()),)
     with private.without_subclass_functions():
         origin = None if record is None else record(tensor)
-        arguments = (Tensor.detach(tensor), kind, tensor.requires_grad, origin)
+        arguments = (Tensor.detach(tensor), kind, tensor.requires_grad and not frozen, origin)
         rebuild = _rebuild_unrecorded if in_reply and origin is None and is_computed(tensor) else _rebuild_tensor
     return rebuild, arguments, tensor.__getstate__(), None, None, _set_state
+
+
+def _own_recipe(tensor: Tensor) -> Any:
+    reducer = copyreg.dispatch_table.get(type(tensor))
+    return reducer(tensor) if reducer else tensor.__reduce_ex__(5)
 
 
 def refuse_tangents(tensors: list[Tensor]) -> None:
@@ -132,8 +155,7 @@ def _reduce_self_pickling(tensor: Tensor, origin: Origin) -> Any:
     data = tensor.detach()
     if type(data) is not type(tensor):
         # Parameter's subclasses detach to plain tensors, so the class's own recipe is followed instead.
-        reducer = copyreg.dispatch_table.get(type(tensor))
-        return with_origin(tensor, reducer(tensor) if reducer else tensor.__reduce_ex__(5), origin)
+        return with_origin(tensor, _own_recipe(tensor), origin)
     return _attach_to_origin, (data, isinstance(tensor, Parameter), origin)
 
 
@@ -198,12 +220,15 @@ def _reduce_data(tensor: Tensor) -> Any:
     return NotImplemented
 
 
+def bytes_needed(tensor: Tensor) -> int:
+    """How far into its storage a dense tensor reaches."""
+    span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (int(tensor.storage_offset()) + span + 1) * tensor.element_size() if tensor.numel() else 0
+
+
 def _check_storage(tensor: Tensor) -> None:
-    last = tensor.storage_offset() + sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    needed, held = (last + 1) * tensor.element_size(), tensor.untyped_storage().nbytes()
-    if tensor.numel() and needed > held:
+    needed, held = bytes_needed(tensor), tensor.untyped_storage().nbytes()
+    if needed > held:
         raise RpcError(
             f"cannot send a tensor of shape {list(tensor.shape)}: it needs {needed} bytes of its storage, which has "
             f"been resized to {held}"

@@ -1,26 +1,28 @@
 //! What a runtime asks of its agent. Each method goes to the part that does the work.
 
+use std::ops::Range;
 use std::process;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farcall_link::{Plugin, Pool};
-use farcall_proto::WorkerId;
+use farcall_link::{Part, Plugin, Pool};
 use farcall_proto::backward::{Edge, MessageId};
 use farcall_proto::card::Card;
-use farcall_proto::envelope::Fault;
+use farcall_proto::envelope::{Fault, Format, Op};
 use farcall_proto::gather::Ticket;
+use farcall_proto::share::Pieces;
 use farcall_proto::tensor::Device;
+use farcall_proto::{WorkerId, encode};
 
 use super::Agent;
 use crate::message::routes;
 use crate::status::{Activity, LinkStatus, Status};
 use crate::{
-    Call, Config, Context, Deposit, Error, Event, Gathered, Graph, Invocation, Notify, Outgoing, Pass, Ref, Reply,
-    Target, Value,
+    Call, Config, Context, Deposit, Download, Error, Event, Gathered, Graph, Invocation, Notify, Outgoing, Pass, Ref,
+    Reply, Target, Value,
 };
 
-/// Calls of each kind that a status lists.
+/// Snapshots, and calls of each kind, that a status lists.
 const MOST_LISTED: usize = 1000;
 /// Characters that it keeps of a function's name.
 const LONGEST_NAME: usize = 200;
@@ -151,6 +153,31 @@ impl Agent {
     /// A reference to a value that this worker has already.
     pub fn own(&self, value: Value) -> Result<Ref, Error> {
         self.references.own(value)
+    }
+
+    /// A reference to a [`Snapshot`](crate::Snapshot) of `message`. `is_divisible` says that decoding its body reads
+    /// none of its blocks. `download` is called for each block that is not in host memory, and may wait.
+    pub fn share(&self, message: Outgoing<'_>, is_divisible: bool, download: &mut Download<'_>) -> Result<Ref, Error> {
+        self.snapshots.share(message, is_divisible, download)
+    }
+
+    /// Starts a fetch. If the value is a snapshot, the reply may be [partial](crate::Incoming::is_partial): it then
+    /// has the body, the buffers and these `spans` of the snapshot's bytes.
+    pub fn fetch_spans(
+        &self,
+        reference: &Ref,
+        spans: Vec<Range<u64>>,
+        timeout: Option<Duration>,
+    ) -> Result<Arc<Call>, Error> {
+        let (body, refs) = (Part::owned(encode(&Pieces::covering(spans))), vec![reference.clone()]);
+        let message = Outgoing { format: Format::Snapshot, body, refs, ..Outgoing::default() };
+        self.start(Invocation {
+            to: reference.key().owner,
+            op: Op::Fetch,
+            function: "to_here".into(),
+            message,
+            timeout,
+        })
     }
 }
 
@@ -286,7 +313,8 @@ impl Agent {
             refs: self.references.counts(),
             contexts: self.contexts.count(),
             passes: self.passes.count(),
-            pooled: self.local.pool.cached(),
+            snapshots: self.snapshots.status(MOST_LISTED),
+            pooled: self.local.pool.cached() + self.snapshots.regions.spare(),
         }
     }
 

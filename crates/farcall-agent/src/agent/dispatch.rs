@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use farcall_proto::Violation;
 use farcall_proto::card::Card;
-use farcall_proto::envelope::{Control, Envelope};
+use farcall_proto::envelope::{Control, Envelope, Format};
 use farcall_proto::handshake::{Refusal, Standing};
 use farcall_proto::roster::Snapshot;
 
@@ -34,6 +34,9 @@ impl Upcalls for Agent {
                 let message = open(contents, true)?;
                 self.callee.take(from, Heading { call, lane, timeout, op, function, size }, message, shortage)?;
             }
+            Envelope::Reply { call, contents, .. } if contents.format == Format::Snapshot && shortage.is_none() => {
+                self.snapshots.take_offer(call, open(contents, false)?)?;
+            }
             Envelope::Reply { call, fault, contents } => {
                 let reply = Reply { fault, message: open(contents, false)? };
                 self.caller.finish(call, from.id, shortage.map_or(Ok(reply), Err));
@@ -47,6 +50,9 @@ impl Upcalls for Agent {
             Envelope::Chunk(number) => {
                 messenger.transfers.receive(from.id, number, shortage.map_or(Ok(parts.pop()), Err))?;
             }
+            Envelope::Piece(key, piece) => {
+                self.snapshots.take_piece(from.id, key, piece, shortage.map_or(Ok(parts.pop()), Err))?;
+            }
             Envelope::Control(control) => self.take_control(from, control)?,
         }
         Ok(())
@@ -54,6 +60,10 @@ impl Upcalls for Agent {
 
     fn drained(&self, peer: &Peer) {
         self.callee.release_held(peer.id);
+    }
+
+    fn tried(&self, peer: &Peer, is_linked: bool) {
+        self.snapshots.reached(peer.id, is_linked);
     }
 
     fn lost(&self, peer: &Peer, departure: Arc<Departure>, settled: bool) {
@@ -72,6 +82,7 @@ impl Upcalls for Agent {
             self.messenger.pairs.close(|worker| worker == peer.id);
             self.seek_rank_zero();
             self.caller.fail_all(Some(peer.id), &Error::Lost(departure));
+            self.snapshots.lose(peer.id);
         }
         self.callee.release_held(peer.id);
         self.messenger.transfers.note_loss();
@@ -107,6 +118,7 @@ impl Agent {
             Control::Contexts(note) => self.contexts.receive(from.id, note),
             Control::Gather(note) => self.gathering.receive(from.id, note)?,
             Control::Pairing(note) => self.messenger.pairs.take_note(from, *note)?,
+            Control::Share(note) => self.snapshots.receive(from.id, *note)?,
             Control::Abort(pass, reason) => self.passes.abort(pass, &reason),
             Control::Shutdown(note) => self.leaving.receive(from.id, note),
             Control::Missing(ranks) => self.rendezvous.report_missing(ranks),

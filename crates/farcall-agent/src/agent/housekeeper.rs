@@ -1,5 +1,5 @@
-//! The one thread that keeps time: it expires calls, and once a tick checks on sessions, stuck calls and idle
-//! memory. It never enters the runtime, so it runs while Python is stuck.
+//! The one thread that keeps time: it expires calls, and once a tick checks on sessions, snapshots, stuck calls and
+//! idle memory. It never enters the runtime, so it runs while Python is stuck.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -48,12 +48,14 @@ impl Agent {
             if now >= last_tick + tick {
                 last_tick = now;
                 self.network.tick(tick);
+                self.snapshots.tick(tick);
                 self.check_congestion(&mut jam);
                 self.seek_rank_zero();
             }
             if now >= last_trim + TRIM {
                 last_trim = now;
                 self.local.pool.trim();
+                self.snapshots.regions.trim();
             }
             let mut next = last_tick + tick;
             if self.scheduler.retry_threads() {

@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use compact_str::CompactString;
+use farcall_link::Buffer;
 use farcall_proto::credit::{Credit, WindowId};
-use farcall_proto::envelope::{Fault, FaultKind, Op};
+use farcall_proto::envelope::{Fault, FaultKind, Format, Op};
 use farcall_proto::session::Start;
 use farcall_proto::{Violation, WorkerId};
 use parking_lot::Mutex;
@@ -21,7 +22,7 @@ use crate::net::{Network, Peer};
 use crate::scheduler::{Class, Job, Lane, Scheduler, Work};
 use crate::status::Activity;
 use crate::trace::{Step, trace};
-use crate::{Error, Incoming, Outgoing};
+use crate::{Error, Incoming, Outgoing, Snapshot};
 
 /// What a request's envelope says, apart from its contents.
 pub(crate) struct Heading {
@@ -234,8 +235,24 @@ impl Callee {
         ready
     }
 
+    fn start_fetch(&self, mut request: Box<Waiting>) {
+        let value = request.message.refs[0].value().and_then(Result::ok);
+        let snapshot = value.as_ref().and_then(|value| value.downcast_ref::<Snapshot>());
+        if let Some(snapshot) = snapshot.filter(|snapshot| snapshot.answers(&request.message)) {
+            return snapshot.offer(&request.message, request.responder);
+        }
+        // Any other value travels whole.
+        if request.message.format == Format::Snapshot {
+            (request.message.format, request.message.body) = (Format::Pickle, Buffer::empty());
+        }
+        self.local.runtime.serve(Request(request));
+    }
+
     fn start(&self, request: Box<Waiting>) {
         trace(&self.local, Step::Serve(&request.function), &request.responder.peer, request.responder.call);
+        if request.op == Op::Fetch {
+            return self.start_fetch(request);
+        }
         if !matches!(request.op, Op::Discover(..) | Op::Backward(..) | Op::Progress(_)) {
             return self.local.runtime.serve(Request(request));
         }

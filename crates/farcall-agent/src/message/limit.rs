@@ -16,7 +16,7 @@ use crate::net::Peer;
 const GRACE: Duration = Duration::from_secs(1);
 
 /// While this lives, the waits of channels on this thread are limited.
-pub(super) struct Limit {
+pub(crate) struct Limit {
     _waits: WaitLimit,
     /// Why a wait was ended.
     cause: Rc<OnceCell<Error>>,

@@ -88,7 +88,8 @@ impl Messenger {
         Ok(packed)
     }
 
-    fn check(&self, message: &Outgoing<'_>) -> Result<(), Error> {
+    /// Fails if `message` is beyond a limit, or holds a reference that cannot travel.
+    pub fn check(&self, message: &Outgoing<'_>) -> Result<(), Error> {
         message.check_limits().map_err(|violation| Error::Message(format!("cannot send the message: {violation}")))?;
         if message.refs.iter().any(|reference| !reference.belongs_to(&self.references)) {
             return Err(Error::Message(

@@ -34,7 +34,7 @@ const PROMPT_BYTES_PER_MICROSECOND: u64 = 1000;
 const PROMPT_START: Duration = Duration::from_micros(100);
 const PROMPT_STALL: Duration = Duration::from_millis(20);
 
-fn fresh_lane() -> u32 {
+pub(crate) fn fresh_lane() -> u32 {
     static LANES: AtomicU32 = AtomicU32::new(0);
     LANES.fetch_add(1, Relaxed) % u32::MAX + 1
 }
@@ -112,6 +112,14 @@ impl Messenger {
         }
         self.capture(ticket)?;
         self.send_transfers(peer, trailing, label, deadline).map(|()| None)
+    }
+
+    /// Sends one part that owns its bytes, in order with the others of `lane`. Never waits.
+    pub fn send_owned(&self, peer: &Arc<Peer>, envelope: Envelope, part: Part<'static>, lane: u32) {
+        if !peer.is_gone() {
+            let label = Label { lane, ..Label::default() };
+            let _peer_finds_it_withdrawn = self.enqueue(peer, envelope, smallvec![part], label, Urgency::Now);
+        }
     }
 
     /// Sends the chunks of each block. After a failure, the receiver is told of it in place of the rest.

@@ -10,6 +10,7 @@ use farcall_proto::card::Card;
 use farcall_proto::handshake::{Purpose, Refusal};
 use farcall_proto::limits;
 use farcall_proto::session::{Due, Phase, Reach};
+use farcall_proto::share::STALL;
 
 use super::dial_queue::{Aim, Dial};
 use super::handshake::{CONNECT, Challenged};
@@ -20,6 +21,8 @@ use super::{DialError, Dialer, Distance, Ending, Network, Peer};
 const PAUSES: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(250)];
 /// A process on this host that does not answer is stopped, not lost.
 const FOR_EVER: Duration = Duration::from_secs(1 << 30);
+/// How long a worker that could not be reached is not tried again.
+const RETRY: Duration = Duration::from_secs(60);
 
 /// Dials that the caller waits for.
 impl Network {
@@ -121,6 +124,23 @@ impl Network {
         }
     }
 
+    /// Links to a peer that this worker can do without, so that a failure does not lose it. Says whether it has a
+    /// link, or else `None`, and [`Upcalls::tried`](super::Upcalls::tried) will. Never waits.
+    pub fn try_link(&self, peer: &Arc<Peer>) -> Option<bool> {
+        if peer.is_linked() || peer.is_gone() || peer.card().is_none() {
+            return Some(peer.is_linked());
+        }
+        let mut contact = peer.contact.lock();
+        if contact.tried_in_vain.is_some_and(|when| when.elapsed() < RETRY) {
+            return Some(false);
+        }
+        if !std::mem::replace(&mut contact.trying, true) {
+            drop(contact);
+            self.queue_dial(Instant::now(), Dial { peer: peer.clone(), aim: Aim::Try });
+        }
+        None
+    }
+
     /// Dials a member whose session seeks a link, unless that is under way.
     pub fn dial_if_needed(&self, peer: &Arc<Peer>) {
         let mut contact = peer.contact.lock();
@@ -144,6 +164,10 @@ impl Network {
         let card = peer.card()?;
         match *aim {
             Aim::Probe { link, was_refused } => self.learn_reach(peer, card, link, was_refused),
+            Aim::Try => {
+                self.run_try(peer, card);
+                None
+            }
             Aim::Link { since } => {
                 peer.contact.lock().dialed = Some(Instant::now());
                 if peer.outbox.session().phase() == Phase::Seeking {
@@ -153,6 +177,19 @@ impl Network {
                 contact.dialing = needs_dial(peer);
                 contact.dialing.then(|| ((since.elapsed() / 8).clamp(PAUSES[0], PAUSES[1]), *aim))
             }
+        }
+    }
+
+    fn run_try(&self, peer: &Arc<Peer>, card: &Card) {
+        // An offer that has crossed the peer's own was heard.
+        let is_linked = matches!(self.link_to(card, STALL), Ok(_) | Err(DialError::Refused(Refusal::Crossed)));
+        let mut contact = peer.contact.lock();
+        (contact.trying, contact.tried_in_vain) = (false, (!is_linked).then(Instant::now));
+        drop(contact);
+        // A peer that has fallen silent after the offer may have taken it, and then counts on a session.
+        self.dial_if_needed(peer);
+        if let Some(upcalls) = self.upcalls.upgrade() {
+            upcalls.tried(peer, is_linked);
         }
     }
 

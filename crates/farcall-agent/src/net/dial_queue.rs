@@ -12,7 +12,7 @@ use super::{Network, Peer};
 
 /// Dials under way at once.
 const MOST_THREADS: usize = 32;
-/// Of those, the probes. Each may wait on a firewall, and links must not wait behind them.
+/// Of those, the probes and tries. Each may wait on a firewall, and links must not wait behind them.
 const MOST_PROBES: usize = 8;
 const PROBE_DELAY: Duration = Duration::from_millis(100);
 
@@ -25,6 +25,8 @@ pub(super) struct Dial {
 pub(super) enum Aim {
     /// A link, which was first sought at this time.
     Link { since: Instant },
+    /// A link if one can be had at once.
+    Try,
     /// To learn whether the peer can be reached, while the link with this token shows that it is alive.
     Probe { link: u64, was_refused: bool },
 }
@@ -108,7 +110,7 @@ impl Network {
 
     fn run_first_dial(&self, state: &mut MutexGuard<'_, State>) {
         let Some((_, dial)) = state.queue.pop_first() else { return };
-        let probes = usize::from(matches!(dial.aim, Aim::Probe { .. }));
+        let probes = usize::from(!matches!(dial.aim, Aim::Link { .. }));
         if state.probes + probes > MOST_PROBES {
             return state.push(Instant::now() + PROBE_DELAY, dial);
         }

@@ -54,6 +54,10 @@ pub(super) struct Contact {
     pub dialed: Option<Instant>,
     /// Why its last link ended, or else why the last dial failed.
     pub trouble: Option<String>,
+    /// Whether a dial that may fail is queued or under way.
+    pub trying: bool,
+    /// When the last such dial failed.
+    pub tried_in_vain: Option<Instant>,
     /// When to give up a worker that has only been mentioned.
     pub expiry: Option<Instant>,
 }

@@ -37,6 +37,8 @@ impl Upcalls for Recorder {
 
     fn drained(&self, _: &Peer) {}
 
+    fn tried(&self, _: &Peer, _: bool) {}
+
     fn lost(&self, _: &Peer, departure: Arc<Departure>, _: bool) {
         self.departures.lock().push(departure);
     }

@@ -52,6 +52,13 @@ impl<T: Clone + Default> Refs<T> {
         self.owned.get(&id).map(|entry| &entry.place)
     }
 
+    /// The workers that hold an owned value, this one too if it has a handle.
+    pub fn holders_of(&self, id: RefId) -> Vec<WorkerId> {
+        let Some(entry) = self.owned.get(&id) else { return Vec::new() };
+        let own = (entry.handles > 0).then_some(self.me);
+        own.into_iter().chain(entry.balances.iter().map(|balance| balance.holder)).collect()
+    }
+
     /// Notes that the request that creates a value has arrived, and its reference been imported.
     pub fn created(&mut self, id: RefId) {
         if let Some(entry) = self.owned.get_mut(&id)

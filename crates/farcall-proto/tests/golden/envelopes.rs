@@ -8,6 +8,7 @@ use farcall_proto::gather::{self, Ask, Body, Entry};
 use farcall_proto::pairing::{self, Course, Letter, Refusal};
 use farcall_proto::refs::{self, RefId, RefKey};
 use farcall_proto::roster::Snapshot;
+use farcall_proto::share::{self, Location, Manifest, Offer, Pieces, Supply};
 use farcall_proto::shutdown;
 use farcall_proto::tensor::{DataType, Descriptor, Device};
 use smallvec::smallvec;
@@ -17,6 +18,7 @@ use crate::{WORKER, common};
 const PASS: PassId = PassId { leader: WORKER, serial: 7 };
 const MESSAGE: MessageId = MessageId { time: 8, sender: WORKER };
 const ID: RefId = RefId { creator: WORKER, serial: 9 };
+const LOCATION: Location = Location { pid: 1, descriptor: 2, file: (3, 4), stamp: 5 };
 const KEY: RefKey = RefKey { owner: WORKER, id: ID };
 
 fn contents() -> Contents {
@@ -61,6 +63,32 @@ fn pairings() -> [pairing::Note; 6] {
     ]
 }
 
+fn sharings() -> Vec<share::Note> {
+    let (pieces, source) = (|| Pieces::from(vec![0..1, 3..5]), share::Source { worker: WORKER, copy: 2 });
+    vec![
+        share::Note::Locate { read: 1, id: ID, avoid: WORKER },
+        share::Note::Keeper { read: 1, keeper: WORKER },
+        share::Note::Fill { read: 1, key: KEY, size: 2, pieces: pieces() },
+        share::Note::Filled { read: 1, location: Some(LOCATION) },
+        share::Note::Order { id: ID, copy: 2, order: 3, pieces: pieces() },
+        share::Note::Reorder { id: ID, order: 3 },
+        share::Note::Route { id: ID, order: 3, source },
+        share::Note::Done { id: ID, order: 3 },
+        share::Note::Dropped { id: ID, copy: 2 },
+        share::Note::Forget(ID),
+        share::Note::Ask { key: KEY, copy: 2, pieces: pieces() },
+        share::Note::Lacking(KEY),
+        share::Note::Busy,
+    ]
+}
+
+pub fn offers() -> [Offer; 3] {
+    let (lengths, tensors) = (vec![5, 70, 64], contents().tensors);
+    let manifest = Manifest { format: Format::Packed, lengths, buffers: 1, tensors, is_divisible: true };
+    let offer = |supply| Offer { manifest: manifest.clone(), pieces: Pieces::all(1), supply };
+    [Supply::Attached, Supply::Mapped(LOCATION), Supply::Kept(WORKER)].map(offer)
+}
+
 fn controls() -> Vec<Control> {
     let references = [
         refs::Note::Add(ID, WORKER),
@@ -95,6 +123,7 @@ fn controls() -> Vec<Control> {
         .extend([shutdown::Note::Entered, shutdown::Note::Probe(1), shutdown::Note::Idle(1, 2)].map(Control::Shutdown));
     controls.extend(gathers.map(Control::Gather));
     controls.extend(pairings().map(|note| Control::Pairing(note.into())));
+    controls.extend(sharings().into_iter().map(|note| Control::Share(note.into())));
     controls
 }
 
@@ -135,6 +164,12 @@ pub fn all() -> Vec<Envelope> {
         Envelope::Reply { call: 1, fault: None, contents: contents() },
         Envelope::Gradients(PASS, MESSAGE, contents()),
         Envelope::Chunk(5),
+        Envelope::Piece(KEY, 6),
+        Envelope::Reply {
+            call: 1,
+            fault: None,
+            contents: Contents { format: Format::Snapshot, ..Contents::default() },
+        },
     ];
     envelopes.extend(ops.map(request));
     envelopes.extend(faults.map(failure));

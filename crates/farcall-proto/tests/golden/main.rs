@@ -137,7 +137,8 @@ fn steps() -> Vec<String> {
 
 fn agreed_limits() -> String {
     use limits::*;
-    let sizes = [SMALL, UNACKNOWLEDGED, MESSAGE, ENVELOPE, TENSORS, PARTS, DIMENSIONS, HANDSHAKE, BUDGET];
+    let sizes =
+        [SMALL, UNACKNOWLEDGED, MESSAGE, ENVELOPE, TENSORS, PARTS, DIMENSIONS, HANDSHAKE, BUDGET, PIECE, PIECES_ASKED];
     let costs = hex(&encode(&[Credit::cost(0), Credit::cost(BUDGET / 2), Credit::cost(BUDGET / 2 + 1)]));
     format!("limits: {FRAME} {OPEN_MESSAGES} {NAME} {RANKS} {sizes:?} {costs}")
 }
@@ -146,7 +147,9 @@ fn agreed_limits() -> String {
 fn the_format_changes_only_with_its_version() {
     let envelopes =
         envelopes::all().into_iter().map(|envelope| format!("{}: {}", kind(&envelope), hex(&encode(&envelope))));
-    let lines: Vec<String> = [agreed_limits()].into_iter().chain(frames()).chain(steps()).chain(envelopes).collect();
+    let offers = envelopes::offers().map(|offer| format!("offer: {}", hex(&encode(&offer))));
+    let lines: Vec<String> =
+        [agreed_limits()].into_iter().chain(frames()).chain(steps()).chain(envelopes).chain(offers).collect();
     let path = format!("{}/tests/golden/version_{VERSION}.txt", env!("CARGO_MANIFEST_DIR"));
     let pinned =
         std::fs::read_to_string(&path).unwrap_or_else(|_| panic!("{path} should hold:\n{}\n", lines.join("\n")));

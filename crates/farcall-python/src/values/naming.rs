@@ -4,6 +4,7 @@
 //!
 //! 1. its name has not been given another value since this worker joined, and
 //! 2. the recipient has that name too. Its card lists what it had when it joined. About any other it is asked, once.
+//!    For a snapshot, every member's card must list it.
 //!
 //! A recipient that has come by the name since it said no uses its own definition in place of the one that arrives.
 
@@ -39,7 +40,7 @@ enum Answer {
 static ANSWERS: Mutex<BTreeMap<(WorkerId, String), Answer>> = Mutex::new(BTreeMap::new());
 
 /// The fields of a [`Recipient`].
-type Addressed = (Arc<Agent>, WorkerId, Option<Duration>);
+type Addressed = (Arc<Agent>, WorkerId, Option<Duration>, bool);
 
 thread_local! {
     /// The recipient for which this thread's picklers work.
@@ -53,12 +54,22 @@ pub struct Recipient<'a> {
     pub id: WorkerId,
     /// That of the message's call.
     pub timeout: Option<Duration>,
+    /// Whether the message is a snapshot, which any worker may read. `id` is then this worker's.
+    pub is_any_reader: bool,
 }
 
-impl Recipient<'_> {
+impl<'a> Recipient<'a> {
+    pub fn new(agent: &'a Arc<Agent>, id: WorkerId, timeout: Option<Duration>) -> Self {
+        Self { agent, id, timeout, is_any_reader: false }
+    }
+
+    pub fn any_reader(agent: &'a Arc<Agent>) -> Self {
+        Self { agent, id: agent.id(), timeout: None, is_any_reader: true }
+    }
+
     /// Runs `work`, whose picklers may ask [`goes_by_name`].
     pub fn addressing<T>(self, work: impl FnOnce() -> T) -> T {
-        let outer = ADDRESSED.replace(Some((self.agent.clone(), self.id, self.timeout)));
+        let outer = ADDRESSED.replace(Some((self.agent.clone(), self.id, self.timeout, self.is_any_reader)));
         let done = work();
         ADDRESSED.set(outer);
         done
@@ -69,11 +80,14 @@ impl Recipient<'_> {
         let py = name.py();
         let firsts = hooks(py).first_definitions.bind(py);
         match firsts.get_item(name)? {
-            Some(first) if !first.is(definition) => return Ok(self.id == self.agent.id()),
+            Some(first) if !first.is(definition) => return Ok(self.id == self.agent.id() && !self.is_any_reader),
             Some(_) => {}
             None => firsts.set_item(name, definition)?,
         }
         let name = name.to_str()?;
+        if self.is_any_reader {
+            return Ok(self.agent.members().iter().all(|card| card.definitions.contains(name)));
+        }
         let is_listed = self.agent.card_of(self.id).is_some_and(|card| card.definitions.contains(name));
         if is_listed || self.id == self.agent.id() { Ok(true) } else { self.has(py, name) }
     }
@@ -166,7 +180,7 @@ pub fn is_definition(value: &Bound<'_, PyAny>) -> bool {
 #[pyfunction]
 pub fn goes_by_name(definition: &Bound<'_, PyAny>) -> PyResult<bool> {
     let py = definition.py();
-    let Some((agent, id, timeout)) = ADDRESSED.with_borrow(Clone::clone) else { return Ok(true) };
+    let Some((agent, id, timeout, is_any_reader)) = ADDRESSED.with_borrow(Clone::clone) else { return Ok(true) };
     let Ok(module) = definition.getattr(intern!(py, "__module__"))?.cast_into::<PyString>() else { return Ok(true) };
     if is_registered_by_value(py, module.to_str()?)? {
         return Ok(false);
@@ -184,5 +198,5 @@ pub fn goes_by_name(definition: &Bound<'_, PyAny>) -> PyResult<bool> {
     if !path.contains('.') && !found.is(definition) {
         return Ok(false);
     }
-    Recipient { agent: &agent, id, timeout }.shares(&outermost, &found)
+    Recipient { agent: &agent, id, timeout, is_any_reader }.shares(&outermost, &found)
 }

@@ -147,6 +147,9 @@ pub fn reduce(value: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
         let index = with_tables(|tables| add(&mut tables.tensors, captured))??;
         return (&hooks.table, (index,)).into_py_any(py);
     }
+    if with_tables(|tables| tables.is_snapshot)? {
+        return hooks.reduce_shared.call1(py, (value,));
+    }
     let mut recorder = None;
     if value.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
         // Making a recorder runs Python code, which must not find the tables borrowed.

@@ -10,7 +10,7 @@ use crate::fallible::Refused;
 use crate::hooks::hooks;
 
 /// Copies `message` without waiting: blocks on a GPU are copied there, on the current streams.
-pub fn snapshot(py: Python<'_>, message: Outgoing<'_>, pool: &Pool) -> PyResult<Outgoing<'static>> {
+pub fn copy_message(py: Python<'_>, message: Outgoing<'_>, pool: &Pool) -> PyResult<Outgoing<'static>> {
     let Outgoing { format, body, buffers, blocks, tensors, refs, context, admitted } = message;
     let copy = |part: &Part<'_>| part.to_buffer(pool).map(Part::owned).ok_or(Refused);
     let mut copies = Vec::with_capacity(blocks.len());
