@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import functools
 import gc
 import os
@@ -12,17 +11,16 @@ import time
 import types
 import weakref
 
-import psutil
 import pytest
 import torch
 
 from farcall import rpc
 from harness import MIB, ping, post, shut_down, stall, status, until, wait_for
+from harness.limits import leave_room, set_limit
 
 # Above the 64 MiB that malloc keeps in reserve for a thread, which a limit on address space has already counted.
 LARGE = 128 * MIB
 NO_COPY, ONE_COPY = LARGE // 2, LARGE * 3 // 2
-M_ARENA_MAX = -8
 NOBODY = 65534
 VALUES = {
     "tensor": lambda: torch.empty(LARGE, dtype=torch.uint8),
@@ -35,18 +33,6 @@ VALUES = {
 }
 tokens = weakref.WeakSet()
 futures, descriptors, runs = [], [], []
-
-
-def set_limit(kind, value=None):
-    """Set a soft limit, or lift it."""
-    hard = resource.getrlimit(kind)[1]
-    resource.setrlimit(kind, (hard if value is None else value, hard))
-
-
-def leave_room(size):
-    # A thread that starts later would otherwise take 64 MiB of the room for an arena.
-    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
-    set_limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + size)
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """Which elements of a whole tensor a DTensor's local one holds. In a snapshot, that stands in for its mesh."""
 
 import sys
-from itertools import accumulate, product
+from itertools import accumulate, product, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,8 @@ from farcall._base.errors import RpcError
 
 __all__ = ["Box", "Shard", "is_distributed", "local_of", "reduce_distributed", "shard_of"]
 
-# The attribute in which a local tensor that has come out of a snapshot keeps its Shard.
+# The attribute in which a local tensor that has come out of a snapshot keeps its Shard. It holds only lists,
+# tuples and integers, so that `torch.load` takes a file with such a tensor.
 _ATTRIBUTE = "_farcall_shard"
 
 
@@ -42,15 +43,22 @@ def local_of(tensor: Any) -> Tensor:
 
 def shard_of(tensor: Tensor) -> Shard | None:
     """None for a tensor that is whole."""
-    return _find_shard(tensor) if is_distributed(tensor) else vars(tensor).get(_ATTRIBUTE)
+    if is_distributed(tensor):
+        return _find_shard(tensor)
+    if (place := vars(tensor).get(_ATTRIBUTE)) is None:
+        return None
+    shape, boxes = place
+    return Shard(shape, [Box(tuple(starmap(range, bounds)), corner) for bounds, corner in boxes])
 
 
 def reduce_distributed(tensor: Tensor) -> Any:
-    return _rebuild_local, (local_of(tensor), _find_shard(tensor))
+    shape, boxes = _find_shard(tensor)
+    place = shape, [([(run.start, run.stop) for run in box.indices], box.corner) for box in boxes]
+    return _rebuild_local, (local_of(tensor), place)
 
 
-def _rebuild_local(local: Tensor, shard: Shard) -> Tensor:
-    setattr(local, _ATTRIBUTE, shard)
+def _rebuild_local(local: Tensor, place: object) -> Tensor:
+    setattr(local, _ATTRIBUTE, place)
     return local
 
 

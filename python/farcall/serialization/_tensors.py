@@ -20,6 +20,7 @@ from farcall._torch import tensors as private
 from farcall.serialization._shards import is_distributed, reduce_distributed
 
 __all__ = [
+    "INTEGER_OF_SIZE",
     "PLAIN_DTYPES",
     "Origin",
     "bytes_needed",
@@ -36,7 +37,7 @@ PLAIN_DTYPES = frozenset(
         *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128, torch.bool),
     }
 )
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _STOCK_REDUCERS = (Tensor.__reduce_ex__, Parameter.__reduce_ex__)
 
 
@@ -50,7 +51,12 @@ class Origin(Protocol):
 
 def reduce_shared(tensor: Tensor) -> Any:
     """For a snapshot."""
-    return reduce_distributed(tensor) if is_distributed(tensor) else reduce_tensor(tensor, None, frozen=True)
+    if is_distributed(tensor):
+        return reduce_distributed(tensor)
+    # A subclass that wraps other tensors would go on naming their device.
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not (tensor.is_cpu or tensor.is_meta):
+        return Tensor.requires_grad_, (tensor.detach().cpu(), False)
+    return reduce_tensor(tensor, None, frozen=True)
 
 
 def reduce_tensor(
@@ -216,7 +222,7 @@ def _reduce_data(tensor: Tensor) -> Any:
         return Tensor.detach, (torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device),)
     _check_storage(tensor)
     if tensor.dtype not in PLAIN_DTYPES:
-        return Tensor.view, (tensor.view(_INTEGER_OF_SIZE[tensor.element_size()]), tensor.dtype)
+        return Tensor.view, (tensor.view(INTEGER_OF_SIZE[tensor.element_size()]), tensor.dtype)
     return NotImplemented
 
 

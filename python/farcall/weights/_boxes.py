@@ -7,7 +7,7 @@ from torch import Tensor
 
 from farcall.serialization._shards import Box, Shard
 
-__all__ = ["Copy", "GapError", "cover"]
+__all__ = ["Copy", "MismatchError", "cover"]
 
 _Indices = tuple[range, ...]
 
@@ -20,8 +20,8 @@ class Copy(NamedTuple):
     origin: int
 
 
-class GapError(Exception):
-    """No source has some elements. The text follows the tensor's name."""
+class MismatchError(Exception):
+    """An entry cannot be loaded. The text follows its name."""
 
 
 def cover(target: Tensor, shard: Shard | None, sources: list[tuple[int, Tensor, Shard | None]]) -> list[Copy]:
@@ -40,7 +40,7 @@ def cover(target: Tensor, shard: Shard | None, sources: list[tuple[int, Tensor, 
                 left = [rest for indices in left for rest in _subtract(indices, offered.indices)]
         if left:
             gap = ", ".join(f"{run.start}:{run.stop}" for run in left[0])
-            raise GapError(f"has a gap: no source's shard covers [{gap}]. Give one source for each rank")
+            raise MismatchError(f"has a gap: no source's shard covers [{gap}]. Give one source for each rank")
     return copies
 
 

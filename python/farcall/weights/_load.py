@@ -4,8 +4,6 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
 from torch.nn import Module
 
 from farcall import _native
@@ -14,11 +12,14 @@ from farcall._base.defaults import UNSET_TIMEOUT
 from farcall._calling.references import PyRRef
 from farcall.weights._plan import Plan
 from farcall.weights._targets import entries_of
+from farcall.weights._writing import write
 
 __all__ = ["load"]
 
 # In seconds. A timeout of 0 would mean none.
 _LEAST_TIMEOUT = 1e-6
+# A snapshot travels in pieces of so many bytes, so no shorter gap can be left out.
+_PIECE = 256 << 10
 
 
 class Unmatched(NamedTuple):
@@ -50,15 +51,14 @@ def load(
     fetched = _native.fetch_spans([(handle, []) for handle in handles], timeout)
     values = [value for value, _ in fetched]
     plan = Plan(entries, values, strict)
-    lacking = {index: plan.spans_of(index, start) for index, (_, start) in enumerate(fetched) if start is not None}
-    if lacking := {index: spans for index, spans in lacking.items() if spans}:
+    if lacking := _lacking(plan, [start for _, start in fetched]):
         left = timeout and max(timeout - (time.monotonic() - began), _LEAST_TIMEOUT)
         filled = _native.fetch_spans([(handles[index], spans) for index, spans in lacking.items()], left)
         for index, (value, _) in zip(lacking, filled, strict=True):
             values[index] = value
         plan = Plan(entries, values, strict)
 
-    _write(plan)
+    write(plan)
     return Unmatched(plan.missing, plan.unexpected)
 
 
@@ -72,24 +72,21 @@ def _handles_of(sources: Any) -> list[_native.Reference]:
     return [reference._handle for reference in references]
 
 
-def _write(plan: Plan) -> None:
-    stretches = []
-    for tensor, copies in plan.writes.values():
-        for target, source, _ in copies:
-            if _is_bare(target) and _is_bare(source) and target.dtype == source.dtype:
-                stretches.append((target.data_ptr(), source.data_ptr(), target.nbytes))
-                continue
-            # A tensor that was made in inference mode can be changed only there.
-            with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
-                target.copy_(source)
-        if not tensor.is_inference():
-            torch.autograd.graph.increment_version(tensor)
-    _native.copy_bytes(stretches)
-    for assign, _, value in plan.assignments:
-        assign(value)
+def _lacking(plan: Plan, starts: list[int | None]) -> dict[int, list[tuple[int, int]]]:
+    """For each source that is not all here, the bytes that are needed. `starts` has the address of each one's first."""
+    lacking: dict[int, list[tuple[int, int]]] = {}
+    for origin, tensor in plan.reads():
+        if (start := starts[origin]) is not None and tensor.numel() and not tensor.is_meta:
+            steps = [stride * tensor.element_size() for stride in tensor.stride()]
+            dimensions = sorted(zip(steps, tensor.shape, strict=True), reverse=True)
+            lacking.setdefault(origin, []).extend(_spans(tensor.data_ptr() - start, dimensions, tensor.element_size()))
+    return lacking
 
 
-def _is_bare(tensor: Tensor) -> bool:
-    """Whether it is just a stretch of host memory, which farcall copies several times faster than torch."""
-    is_dense = type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_quantized
-    return is_dense and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() != 0
+def _spans(first: int, dimensions: list[tuple[int, int]], item_size: int) -> list[tuple[int, int]]:
+    """Where some elements lie. `dimensions` has the step in bytes and the count of each, longest step first."""
+    reaches = [step * (count - 1) for step, count in dimensions]
+    if not dimensions or dimensions[0][0] - sum(reaches[1:]) < _PIECE:
+        return [(first, first + sum(reaches) + item_size)]
+    (step, count), *inner = dimensions
+    return [span for index in range(count) for span in _spans(first + index * step, inner, item_size)]

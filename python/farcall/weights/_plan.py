@@ -1,45 +1,41 @@
 """Matches a target's entries with its sources', and finds every fault before anything is written."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from farcall._base.errors import RpcError
-from farcall._calling.sharing import SCALARS
 from farcall.serialization._shards import local_of, shard_of
-from farcall.serialization._tensors import bytes_needed
-from farcall.weights._boxes import Copy, GapError, cover
-from farcall.weights._targets import Entries, Replaceable, Unwritable
+from farcall.weights._boxes import Copy, MismatchError
+from farcall.weights._checks import copies_for, is_dense
+from farcall.weights._targets import Entries, Replaceable, Unwritable, items_of, tensors_in
 
 __all__ = ["Plan"]
 
 # Names or faults in an error.
 _MOST_LISTED = 10
-_EVERY_BYTE = (0, 1 << 62)
 
 # What the sources have under one name, each with its index.
 _Offered = list[tuple[int, Any]]
 
 
-class _Write(NamedTuple):
-    tensor: Tensor
-    copies: list[Copy]
-
-
-class _MismatchError(Exception):
-    """Its text follows the entry's name."""
+class _Assignment(NamedTuple):
+    name: str
+    assign: Callable[[Any], object]
+    origin: int
+    value: Any
 
 
 class Plan:
     def __init__(self, entries: Entries, sources: list[Any], strict: bool) -> None:
         """Raises unless `sources` can be loaded into `entries`."""
-        # By the memory that is written. Of tied tensors the last counts, as it would for load_state_dict.
-        self.writes: dict[Hashable, _Write] = {}
-        # Each with the index of its source, and the value.
-        self.assignments: list[tuple[Callable[[Any], object], int, Any]] = []
+        # By the memory that they write. Of tied names the last counts, as it would for load_state_dict.
+        self.writes: dict[Hashable, tuple[str, list[Copy]]] = {}
+        # The tensors that change. Tied ones may count their changes apart.
+        self.changed: list[Tensor] = []
+        self.assignments: list[_Assignment] = []
+        self.missing: list[str] = []
         self.unexpected: list[str] = []
         self._absent: list[tuple[str, object]] = []
         self._faults: list[str] = []
@@ -48,7 +44,11 @@ class Plan:
             if not isinstance(source, Mapping):
                 raise TypeError(f"a source must refer to a state dict, but one refers to a {type(source).__name__}")
         self._match(entries, list(enumerate(sources)), "")
-        self.missing = [name for name, entry in self._absent if not self._is_written(entry)]
+        for name, entry in self._absent:
+            if isinstance(entry, Tensor) and _memory_of(entry) in self.writes:
+                self.changed.append(entry)
+            else:
+                self.missing.append(name)
 
         faults = []
         if strict and self.missing:
@@ -58,107 +58,56 @@ class Plan:
         if faults := faults + self._faults:
             raise RpcError(f"cannot load the weights, so the target is unchanged: {_some(faults, '; ')}")
 
-    def spans_of(self, index: int, start: int) -> list[tuple[int, int]]:
-        """The bytes that are needed of one source, whose snapshot begins at the address `start`."""
-        if any(origin == index and type(value) not in SCALARS for _, origin, value in self.assignments):
-            return [_EVERY_BYTE]
-        spans = []
+    def reads(self) -> Iterator[tuple[int, Tensor]]:
+        """Each tensor of a source that is needed, with the source's index."""
         for _, copies in self.writes.values():
-            for source in (copy.source for copy in copies if copy.origin == index):
-                first = source.data_ptr() - start
-                size = bytes_needed(source) - int(source.storage_offset()) * source.element_size()
-                # One that is all zeros has no bytes in the snapshot.
-                if 0 <= first < _EVERY_BYTE[1]:
-                    spans.append((first, first + size))
-        return spans
-
-    def _is_written(self, entry: object) -> bool:
-        """Whether another name is tied to it."""
-        return isinstance(entry, Tensor) and _memory_of(entry) in self.writes
+            yield from ((copy.origin, copy.source) for copy in copies)
+        for assignment in self.assignments:
+            yield from ((assignment.origin, tensor) for tensor in tensors_in(assignment.value))
 
     def _match(self, entries: Entries, sources: _Offered, prefix: str) -> None:
         offered: dict[Any, _Offered] = {}
         for index, source in sources:
-            for key, value in source.items():
+            if (items := items_of(source)) is None:
+                raise MismatchError(f"has entries in the target, but is of type {type(source).__name__} in a source")
+            for key, value in items:
                 offered.setdefault(key, []).append((index, value))
         self.unexpected += [f"{prefix}{key}" for key in offered if key not in entries]
         for key, entry in entries.items():
             name = f"{prefix}{key}"
             try:
-                if key not in offered:
-                    self._absent.append((name, entry))
-                elif isinstance(entry, Tensor):
-                    self.writes[_memory_of(entry)] = _Write(entry, _copies_for(entry, offered[key]))
-                elif isinstance(entry, Replaceable):
-                    self.assignments.append((entry.assign, *offered[key][0]))
-                elif isinstance(entry, Unwritable):
-                    raise _MismatchError(entry.reason)
+                if key in offered:
+                    self._match_entry(name, entry, offered[key])
                 else:
-                    _check_kind(offered[key], Mapping, "dict")
-                    self._match(entry, offered[key], f"{name}.")
-            except (_MismatchError, GapError) as fault:
+                    self._absent.append((name, entry))
+            except MismatchError as fault:
                 self._faults.append(f"{name!r} {fault}")
+
+    def _match_entry(self, name: str, entry: Tensor | Replaceable | Unwritable | Entries, offered: _Offered) -> None:
+        if isinstance(entry, Tensor):
+            self.writes[_memory_of(entry)] = name, copies_for(entry, offered)
+            self.changed.append(entry)
+        elif isinstance(entry, Replaceable):
+            origin, value = offered[0]
+            if any(map(_is_part, tensors_in(value))):
+                raise MismatchError("is sharded in a source, so the target must have a tensor there")
+            self.assignments.append(_Assignment(name, entry.assign, origin, value))
+        elif isinstance(entry, Unwritable):
+            raise MismatchError(entry.reason)
+        else:
+            self._match(entry, offered, f"{name}.")
+
+
+def _is_part(tensor: Tensor) -> bool:
+    shard = shard_of(tensor)
+    return shard is not None and shard.shape != local_of(tensor).shape
 
 
 def _memory_of(tensor: Tensor) -> Hashable:
     """Equal for tied tensors."""
-    if is_lazy(tensor) or tensor.layout != torch.strided:
+    if not is_dense(tensor) or not (local := local_of(tensor)).data_ptr():
         return id(tensor)
-    local = local_of(tensor)
-    return (
-        (local.data_ptr(), local.device, local.dtype, local.shape, local.stride()) if local.data_ptr() else id(tensor)
-    )
-
-
-def _check_kind(offered: _Offered, kind: type, word: str) -> None:
-    for _, value in offered:
-        if not isinstance(value, kind):
-            raise _MismatchError(f"is a {word} in the target, but a {type(value).__name__} in a source")
-
-
-def _copies_for(tensor: Tensor, offered: _Offered) -> list[Copy]:
-    _check_kind(offered, Tensor, "tensor")
-    if is_lazy(tensor) or tensor.is_meta:
-        raise _MismatchError("has no memory in the target yet. Give it some, as to_empty or a first forward does")
-    # A sparse tensor is given other memory, so only the tensor itself will do.
-    local = local_of(tensor) if tensor.layout == torch.strided else tensor
-    _check_writable(local)
-    shard, sources = shard_of(tensor), []
-    for index, source in offered:
-        if is_lazy(source) or source.is_meta:
-            raise _MismatchError("has no data in a source")
-        theirs = shard_of(source)
-        _check_fit(tensor, shard.shape if shard else tensor.shape, source, theirs.shape if theirs else source.shape)
-        sources.append((index, source if type(source) is Tensor else local_of(source), theirs))
-    return cover(local, shard, sources)
-
-
-def _check_writable(local: Tensor) -> None:
-    if local.layout != torch.strided or not local.numel():
-        return
-    if any(stride == 0 and size > 1 for size, stride in zip(local.shape, local.stride(), strict=True)):
-        raise _MismatchError("is expanded in the target, so that several of its elements are one")
-    if type(local) is Tensor and bytes_needed(local) > local.untyped_storage().nbytes():
-        raise _MismatchError("has lost its memory in the target, whose storage has been resized")
-
-
-def _check_fit(target: Tensor, shape: tuple[int, ...], source: Tensor, their_shape: tuple[int, ...]) -> None:
-    if their_shape != shape:
-        raise _MismatchError(f"has the shape {list(shape)} in the target, but {list(their_shape)} in a source")
-    if source.layout != target.layout:
-        raise _MismatchError(f"has the layout {target.layout} in the target, but {source.layout} in a source")
-    if source.dtype != target.dtype and not _converts(source.dtype, target.dtype):
-        raise _MismatchError(f"is {target.dtype} in the target, to which a source's {source.dtype} does not convert")
-
-
-def _converts(source: torch.dtype, target: torch.dtype) -> bool:
-    if source.is_complex and not target.is_complex:
-        return False
-    try:
-        torch.empty(1, dtype=target, device="cpu").copy_(torch.empty(1, dtype=source, device="cpu"))
-    except RuntimeError:
-        return False
-    return True
+    return local.data_ptr(), local.device, local.dtype, local.shape, local.stride()
 
 
 def _some(items: list[str], separator: str) -> str:

@@ -1,10 +1,11 @@
 """What a module or a dict offers to be written."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
@@ -12,11 +13,11 @@ from torch.nn.parameter import is_lazy
 from farcall._torch.tensors import storage_identity
 from farcall.serialization._shards import local_of
 
-__all__ = ["Entries", "Replaceable", "Unwritable", "entries_of"]
+__all__ = ["Entries", "Replaceable", "Unwritable", "entries_of", "items_of", "tensors_in"]
 
 
 class Replaceable(NamedTuple):
-    """An entry that is no tensor, and is replaced whole."""
+    """An entry that holds no tensor, and is replaced whole."""
 
     assign: Callable[[Any], object]
 
@@ -30,25 +31,41 @@ class Unwritable(NamedTuple):
 Entries = dict[Any, "Tensor | Replaceable | Unwritable | Entries"]
 
 
+def items_of(value: object) -> list[tuple[Any, Any]] | None:
+    """The keys and values of a dict, list or tuple, or None for anything else."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    return list(enumerate(value)) if isinstance(value, list | tuple) else None
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    for _, item in items_of(value) or []:
+        yield from tensors_in(item)
+
+
 def entries_of(target: object) -> Entries:
     if isinstance(target, Module):
         return _of_module(target)
     if isinstance(target, Mapping):
-        return _of_mapping(target)
+        return _of_container(target)
     raise TypeError(f"the target must be a module or a dict of tensors, not a {type(target).__name__}")
 
 
-def _of_mapping(mapping: Mapping[Any, Any]) -> Entries:
+def _of_container(container: Any) -> Entries:
     entries: Entries = {}
-    for key, value in mapping.items():
+    for key, value in items_of(container) or []:
         if isinstance(value, Tensor):
             entries[key] = value
-        elif isinstance(value, Mapping):
-            entries[key] = _of_mapping(value)
-        elif isinstance(mapping, MutableMapping):
-            entries[key] = Replaceable(partial(mapping.__setitem__, key))
+        elif isinstance(value, Mapping) or next(tensors_in(value), None) is not None:
+            entries[key] = _of_container(value)
+        elif hasattr(value, "__array_interface__") and getattr(value, "shape", ()) != ():
+            entries[key] = Unwritable("is an array in the target. Give torch.from_numpy(array) in its place")
+        elif isinstance(container, MutableMapping | MutableSequence):
+            entries[key] = Replaceable(partial(container.__setitem__, key))
         else:
-            entries[key] = Unwritable("is no tensor, and the target is a mapping that cannot be changed")
+            entries[key] = Unwritable(f"is no tensor, and lies in a {type(container).__name__}, which cannot change")
     return entries
 
 
@@ -61,10 +78,9 @@ def _of_module(module: Module) -> Entries:
     for name, value in state.items():
         path, _, last = name.rpartition(".")
         if last == "_extra_state":
-            entries[name] = Replaceable(module.get_submodule(path).set_extra_state)
-            continue
-        # A hook may have put a view there, which serves, or a copy, which does not.
-        if id(value) not in own:
+            value = _extra_state_of(module.get_submodule(path))
+        elif id(value) not in own:
+            # A hook may have put a view there, which serves, or a copy, which does not.
             storages = storages or {_storage_of(tensor) for tensor in own.values()}
             if not isinstance(value, Tensor) or _storage_of(value) not in storages:
                 value = Unwritable("is no parameter or buffer of the module. Use load_state_dict(version.to_here())")
@@ -72,7 +88,16 @@ def _of_module(module: Module) -> Entries:
     return entries
 
 
+def _extra_state_of(module: Module) -> Replaceable | Unwritable:
+    # A wrapper, as for activation checkpointing, shows the state of its only child as its own.
+    while type(module).get_extra_state is Module.get_extra_state and len(children := list(module.children())) == 1:
+        module = children[0]
+    if type(module).set_extra_state is Module.set_extra_state:
+        return Unwritable(f"cannot be set, since {type(module).__name__} has no set_extra_state")
+    return Replaceable(module.set_extra_state)
+
+
 def _storage_of(tensor: Tensor) -> object:
-    if is_lazy(tensor) or tensor.is_sparse or tensor.is_sparse_csr:
+    if is_lazy(tensor) or tensor.layout != torch.strided:
         return id(tensor)
     return storage_identity(local_of(tensor).untyped_storage())
