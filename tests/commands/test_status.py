@@ -9,9 +9,11 @@ import socket
 import sys
 
 import pytest
+import torch
 import torch.distributed.autograd as dist_autograd
 from torch.distributed import rpc
 
+import farcall
 from farcall import cli
 from harness import init, post, stall, until, wait_for
 
@@ -150,3 +152,30 @@ def test_a_functions_name_stays_text(cluster, status):
 @pytest.mark.parametrize("argument", ["localhost:1", "tcp://localhost", "tcp://localhost:x", "--timeout=0"])
 def test_a_bad_argument_is_a_usage_error(status, argument):
     assert status(argument)[0] == 2
+
+
+def keep_and_read(version):
+    kept.append(version)
+    farcall.weights.load({"a": torch.zeros(1 << 18)}, version, strict=False)
+
+
+def test_it_shows_each_hosts_snapshots_and_who_holds_them(cluster):
+    near, far = cluster.hosts(2)
+    workers = cluster.group(3, hosts=[near, far, far])
+
+    @workers[0].do
+    def _():
+        version = farcall.rpc.share({"a": torch.ones(1 << 18), "b": torch.ones(1 << 20)})
+        for reader in ("w1", "w2"):
+            rpc.rpc_sync(reader, keep_and_read, (version,))
+
+    asker = cluster.worker("status", host=near)
+    w0, w1, w2 = json.loads(asker.do(command, "--json")[1])
+    (whole,), (part,) = w0["snapshots"], w1["snapshots"]
+    assert (whole["owner"], whole["holders"], whole["kept"], w2["snapshots"]) == ("w0", ["w1", "w2"], whole["size"], [])
+    assert 5 << 20 < whole["size"] == part["size"] and 1 << 20 < part["kept"] < 2 << 20
+
+    rows = [line.split()[1:] for line in asker.do(command)[1].splitlines()]
+    start = [f"w0:{whole['id']}", f"{whole['size']:,}"]
+    assert [*start, f"{whole['size']:,}", "w0", "w1,", "w2"] in rows
+    assert [*start, f"{part['kept']:,}", "w1", "w1,", "w2"] in rows

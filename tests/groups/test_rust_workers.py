@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.distributed import TCPStore
 
-from farcall import rpc
+from farcall import rpc, weights
 from harness import DEADLINE, echo, init, post, shut_down, stall, until, wait_for
 from harness.paths import ROOT
 
@@ -101,6 +101,17 @@ def test_python_calls_rust_by_name(w0, transport):
         assert rust("transport") == transport
         value = {"none": None, "list": [True, -(1 << 63), 0.1, "é"], "nested": {"empty": []}}
         assert rust("echo", value) == value
+
+
+@pytest.mark.parametrize("size", [4, 1 << 20])
+def test_each_language_reads_what_the_other_has_shared(w0, size):
+    @w0.do
+    def _():
+        state = {"step": 3, "w": torch.rand(size)}
+        version, target = rust("share", state), {"step": 0, "w": torch.zeros(size)}
+        weights.load(target, version)
+        for value in (target, version.to_here(), rust("fetch", version), rust("fetch", rpc.share(state))):
+            torch.testing.assert_close(value, state, rtol=0, atol=0)
 
 
 def test_rust_calls_python_by_name(w0):

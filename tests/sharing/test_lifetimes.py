@@ -11,6 +11,7 @@ from farcall import rpc, weights
 from harness import MIB, post, shut_down, status, until, wait_for
 from harness.limits import leave_room, set_limit
 
+# Written in place, since what malloc keeps of fresh tensors would hide a leak.
 TARGET = {"w": torch.zeros(MIB // 4, dtype=torch.int32)}
 
 
@@ -59,12 +60,12 @@ def publish_and_keep(kept=[]):  # noqa: B006
 
 def load_and_check(version, turn):
     weights.load(TARGET, version)
-    assert torch.equal(TARGET["w"], pattern(MIB, turn))
+    assert TARGET["w"].min() == TARGET["w"].max() == turn
 
 
 def push(readers, turns):
     for turn in turns:
-        version = rpc.share({"w": pattern(MIB, turn)})
+        version = rpc.share({"w": TARGET["w"].fill_(turn)})
         rpc.wait_all([rpc.rpc_async(reader, load_and_check, (version, turn)) for reader in readers])
 
 
@@ -82,7 +83,7 @@ def test_a_thousand_versions_leave_memory_and_descriptors_level(cluster):
     memory, descriptors = use()
     for turn in range(100, 1100, 250):
         workers[0].do(push, readers, range(turn, turn + 250))
-    assert use()[0] < memory + 24 * MIB and use()[1] <= descriptors
+    assert use()[0] < memory + 16 * MIB and use()[1] <= descriptors
     until(lambda: is_free_of_snapshots(*workers))
     shut_down(*workers)
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from copies import KEPT, bytes_kept, check, hand_out, hold, mapped_files, pattern, read
+from copies import KEPT, bytes_kept, check, drop, hand_out, hold, mapped_files, pattern, read
 
 from farcall import rpc, weights
 from harness import MIB, shut_down, until
@@ -100,6 +100,57 @@ def test_a_host_that_cannot_be_reached_is_passed_over_and_not_lost(cluster, fire
     hosts[1].heal()
     assert second.do(rpc.rpc_sync, "w1", abs, (-1,)) == 1
     shut_down(*workers)
+
+
+def test_two_hosts_that_only_relay_do_not_lose_each_other_to_a_long_cut(cluster, monkeypatch):
+    monkeypatch.setenv("FARCALL_PEER_TIMEOUT", "4")
+    hosts = cluster.hosts(4)
+    workers = owner, first, second, witness = cluster.group(4, hosts=hosts)
+    owner.do(hand_out, ["w1", "w2"], SIZE)
+    throttle(hosts[0])
+    start_in_turn([first, second])
+    hosts[1].drop(f"ip saddr {hosts[2].address}")
+    release(hosts[0])
+    for reader in (first, second):
+        reader.do(finish_reading)
+        reader.do(drop, "version", "value")
+
+    # Two workers that have called each other are lost to a cut that begins later.
+    witness.do(rpc.rpc_sync, "w1", abs, (1,))
+    hosts[1].drop(f"ip saddr {hosts[3].address}")
+    until(lambda: "lost w3" in first.output())
+    until(lambda: not mapped_files(first), "the pieces that could not be sent to be given up")
+    hosts[1].heal()
+    assert second.do(rpc.rpc_sync, "w1", abs, (-1,)) == first.do(rpc.rpc_sync, "w2", abs, (-1,)) == 1
+    shut_down(*workers)
+
+
+def test_an_owner_that_leaves_gracefully_waits_for_the_reads_that_have_begun(cluster):
+    hosts = cluster.hosts(3)
+    owner, first, second = cluster.group(3, hosts=hosts, dynamic=True)
+    owner.do(hand_out, ["w1", "w2"], SIZE)
+    throttle(hosts[0])
+    throttle(hosts[1])
+    start_in_turn([first, second])
+    owner.start(rpc.shutdown)
+    release(hosts[0])
+    first.do(finish_reading)
+    release(hosts[1])
+    second.do(finish_reading)
+    owner.result()
+
+
+def test_a_worker_that_has_only_a_reference_does_not_keep_the_copy_of_a_keeper_that_has_gone(cluster):
+    near, far = cluster.hosts(2)
+    owner, keeper, other = cluster.group(3, hosts=[near, far, far])
+    owner.do(hand_out, ["w1", "w2"])
+    keeper.do(read)
+    other.do(read)
+    other.do(drop, "value")
+    assert mapped_files(other)
+    keeper.kill()
+    until(lambda: not mapped_files(other))
+    other.do(read)
 
 
 def test_links_that_break_part_way_lose_no_piece(chain):

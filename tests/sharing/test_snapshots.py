@@ -3,6 +3,7 @@
 import asyncio
 import os
 import resource
+import signal
 import threading
 
 import numpy as np
@@ -157,6 +158,19 @@ def test_a_snapshot_needs_no_descriptor(cluster, short):
     workers[0].do(hand_out, ["w0", "w1"])
     for worker in workers:
         worker.do(read)
+
+
+def test_a_limit_on_the_size_of_files_does_not_kill_the_worker(caller):
+    caller.do(signal.signal, signal.SIGXFSZ, signal.SIG_DFL)
+    caller.do(set_limit, resource.RLIMIT_FSIZE, MIB)
+    caller.do(hand_out, ["w1"])
+    caller.do(rpc.rpc_sync, "w1", read)
+
+
+def test_snapshots_leave_most_descriptors_to_others(caller):
+    caller.do(set_limit, resource.RLIMIT_NOFILE, 64)
+    assert caller.do(lambda: len([publish(300 << 10) for _ in range(100)])) == 100
+    assert 0 < len(open_files(caller)) <= 16
 
 
 def test_a_snapshot_of_a_group_that_has_ended_cannot_be_read(cluster):

@@ -209,7 +209,7 @@ impl Agent {
         }
         let deadline = deadline(timeout);
         let finish_work = || {
-            self.leaving.await_end_of_work(deadline)?;
+            self.leaving.await_end_of_work(deadline, || self.snapshots.is_being_read())?;
             self.messenger.pairs.await_settlements(deadline)
         };
         let outcome = if graceful { finish_work() } else { Ok(()) };

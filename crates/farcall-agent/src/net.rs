@@ -215,9 +215,9 @@ impl Network {
         self.find(id).is_some_and(|peer| peer.is_gone())
     }
 
-    /// Whether every byte for a peer that has been linked is written.
+    /// Whether every byte for a peer that has been linked is written, unless it only passes a snapshot on.
     pub fn is_flushed(&self) -> bool {
-        self.live_members().iter().all(|peer| !peer.has_linked() || peer.outbox.backlog() == 0)
+        self.live_members().iter().all(|peer| !peer.has_linked() || peer.is_incidental() || peer.outbox.backlog() == 0)
     }
 
     /// Polls the links until `done`, for at most `limit`.
@@ -231,7 +231,9 @@ impl Network {
 
     /// Sees to it that this worker learns if `id` dies.
     pub fn watch(&self, id: WorkerId) {
-        self.connect(&self.peer(id));
+        let peer = self.peer(id);
+        peer.note_need();
+        self.connect(&peer);
     }
 
     /// Sends a control message. Never waits.
@@ -241,6 +243,7 @@ impl Network {
             let delivery = Delivery { envelope, parts: SmallVec::new(), size: 0, fate: Fate::Whole };
             let _cannot_breach = self.deliver_to_self(peer, delivery);
         } else if !peer.is_gone() {
+            peer.note_traffic(&envelope);
             peer.outbox.push_control(frame::head(&envelope, std::iter::empty()));
             self.flush(peer, urgency);
         }

@@ -22,14 +22,19 @@ use slot::Slot;
 
 type Machine = Refs<Arc<Slot>>;
 
+/// What lives for as long as this worker holds a reference, and has not lost the worker that it came from.
+struct Attachment {
+    origin: WorkerId,
+    _item: Box<dyn Send>,
+}
+
 pub(crate) struct References {
     local: Arc<Local>,
     scheduler: Arc<Scheduler>,
     network: Arc<Network>,
     machine: Mutex<Machine>,
     serials: AtomicU64,
-    /// What lives for as long as this worker holds a reference.
-    attached: Mutex<BTreeMap<RefKey, Box<dyn Send>>>,
+    attached: Mutex<BTreeMap<RefKey, Attachment>>,
     /// Notified when a value is made, a hold is confirmed or a worker is lost.
     changed: Notify,
 }
@@ -65,12 +70,12 @@ impl References {
         })
     }
 
-    /// Keeps `item` until this worker no longer holds `key`, which it must do now. It replaces any earlier item.
-    pub fn attach(&self, key: RefKey, item: Box<dyn Send>) {
+    /// Keeps `item` until this worker loses `origin` or lets go of `key`, which it holds. It replaces an earlier item.
+    pub fn attach(&self, key: RefKey, origin: WorkerId, item: Box<dyn Send>) {
         let mut attached = self.attached.lock();
-        // Asked under the lock, so that the owner's loss cannot fall in between.
-        if !self.network.has_gone(key.owner) && !self.local.is_stopped() {
-            attached.insert(key, item);
+        // Asked under the lock, so that no loss can fall in between.
+        if !self.network.has_gone(key.owner) && !self.network.has_gone(origin) && !self.local.is_stopped() {
+            attached.insert(key, Attachment { origin, _item: item });
         }
     }
 
@@ -125,7 +130,7 @@ impl References {
     /// Notes that a worker is gone. `members` are those that it may have forwarded references to.
     pub fn lose(&self, worker: WorkerId, members: Vec<WorkerId>) {
         self.update(|machine| machine.lose(worker, members));
-        self.attached.lock().retain(|key, _| key.owner != worker);
+        self.attached.lock().retain(|key, attached| key.owner != worker && attached.origin != worker);
         self.changed.notify();
     }
 

@@ -85,6 +85,16 @@ impl Snapshots {
         self.update(|machine| machine.take_piece(from, key, piece, bytes))
     }
 
+    /// Notes that `from` has withdrawn a piece, since it had long been out of touch.
+    pub fn miss_piece(self: &Arc<Self>, from: WorkerId, key: RefKey) -> Result<(), Violation> {
+        self.receive(from, Note::Lacking(key))
+    }
+
+    /// Whether any worker is part-way through reading a snapshot of this one's.
+    pub fn is_being_read(&self) -> bool {
+        self.machine.lock().is_being_read()
+    }
+
     pub fn reached(self: &Arc<Self>, worker: WorkerId, is_linked: bool) {
         self.update(|machine| machine.reached(worker, is_linked));
     }
@@ -142,6 +152,6 @@ impl Snapshots {
 
     fn send_piece(&self, to: WorkerId, key: RefKey, piece: u32, region: &Memory) {
         let bytes = Region::part(region, span_of(piece, region.size()));
-        self.messenger.send_owned(&self.network.peer(to), Envelope::Piece(key, piece), bytes, self.lane);
+        self.messenger.send_expendable(&self.network.peer(to), Envelope::Piece(key, piece), bytes, self.lane);
     }
 }

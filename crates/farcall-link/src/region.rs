@@ -7,6 +7,8 @@
 
 mod file;
 mod mapping;
+mod room;
+mod stock;
 mod view;
 
 use std::ops::Range;
@@ -19,79 +21,48 @@ use parking_lot::Mutex;
 use crate::bulk::{self, STRIPE};
 use crate::{Buffer, Part, Pool};
 use file::File;
+use stock::Stock;
 pub use view::{Pin, View};
 
 /// Up to this size, a copy for each reader costs about what a mapping does.
 pub const SMALL: u64 = 256 << 10;
-/// Files that a worker may have open for regions. Its links need descriptors too.
-const MOST_FILES: usize = 256;
-
-#[derive(Default)]
-struct Files {
-    /// Oldest first, each with whether it was here at the last trim.
-    spare: Vec<(File, bool)>,
-    in_use: usize,
-    closed: bool,
-}
 
 /// Where regions come from. Clones share it.
 #[derive(Clone)]
 pub struct Regions {
     pool: Pool,
-    files: Arc<Mutex<Files>>,
+    stock: Arc<Mutex<Stock>>,
 }
 
 impl Regions {
     /// Regions that are no files come from `pool`.
     pub fn new(pool: &Pool) -> Self {
-        Self { pool: pool.clone(), files: Arc::default() }
+        Self { pool: pool.clone(), stock: Arc::default() }
     }
 
     /// A region of `size` bytes with arbitrary contents. It takes memory only as it is written.
     pub fn take(&self, size: u64) -> io::Result<Region> {
         let length = usize::try_from(size).map_err(|_| io::ErrorKind::OutOfMemory)?;
-        let backing = match (size > SMALL).then(|| self.file_for(length)).flatten() {
+        let backing = match (size > SMALL).then(|| self.stock.lock().take(length)).flatten() {
             Some(file) => Backing::File(file),
             None => Backing::Private(self.pool.take(length).ok_or(io::ErrorKind::OutOfMemory)?),
         };
         Ok(Region { backing, size, home: self.clone() })
     }
 
-    fn file_for(&self, size: usize) -> Option<File> {
-        let mut files = self.files.lock();
-        let reusable = files.spare.iter_mut().position(|(file, _)| file.fits(size) && file.renew());
-        let file = match reusable {
-            Some(index) => files.spare.remove(index).0,
-            None => {
-                // Unless they are of the right size, they only take the memory that this one needs.
-                files.spare.retain(|(file, _)| file.fits(size));
-                if files.in_use + files.spare.len() >= MOST_FILES {
-                    files.spare.clear();
-                }
-                (files.in_use < MOST_FILES).then(|| File::new(size).inspect_err(|_| files.spare.clear()).ok())??
-            }
-        };
-        files.in_use += 1;
-        Some(file)
-    }
-
     /// Bytes of files that are kept for reuse.
     pub fn spare(&self) -> usize {
-        self.files.lock().spare.iter().map(|(file, _)| file.capacity()).sum()
+        self.stock.lock().spare_bytes()
     }
 
-    /// Closes the files that have not been needed since the last trim.
+    /// Closes the files that have not been needed for too long. That is one trim, unless a loop comes back for them.
     pub fn trim(&self) {
-        let mut files = self.files.lock();
-        let _closed: Vec<_> = files.spare.extract_if(.., |(_, was_here)| mem::replace(was_here, true)).collect();
-        drop(files);
+        let _closed = self.stock.lock().trim();
     }
 
     /// Closes every spare file, and keeps none from now on.
     pub fn close(&self) {
-        let mut files = self.files.lock();
-        files.closed = true;
-        files.spare.clear();
+        self.stock.lock().end();
     }
 }
 
@@ -136,6 +107,14 @@ impl Region {
         (start.wrapping_add(span.start as usize), (span.end - span.start) as usize)
     }
 
+    /// Fails unless the system has the memory that `span` still lacks.
+    fn claim(&self, file: &File, span: &Range<usize>) -> io::Result<()> {
+        if file.claim(span) || (self.home.stock.lock().close_spares() && file.claim(span)) {
+            return Ok(());
+        }
+        Err(file.fail(io::ErrorKind::OutOfMemory.into()))
+    }
+
     /// Takes memory for `span`, and has `write` fill it.
     ///
     /// # Safety
@@ -144,7 +123,9 @@ impl Region {
     pub unsafe fn write(&self, span: Range<u64>, write: impl FnOnce(&mut [u8])) -> io::Result<()> {
         let (start, length) = self.address_of(&span);
         if let Some(file) = self.file() {
-            file.reserve(span.start as usize..span.end as usize)?;
+            let span = span.start as usize..span.end as usize;
+            self.claim(file, &span)?;
+            file.reserve(span)?;
         }
         // SAFETY: the span lies within the region, and the caller has it to itself.
         write(unsafe { slice::from_raw_parts_mut(start, length) });
@@ -154,6 +135,9 @@ impl Region {
     /// Copies each part to its offset, on several threads if they are large. They must ascend and not overlap.
     pub fn fill(&mut self, parts: &[(u64, &Part<'_>)]) -> io::Result<()> {
         let (this, size) = (&*self, self.size as usize);
+        if let Some(file) = this.file() {
+            this.claim(file, &(0..size))?;
+        }
         bulk::spread(size.div_ceil(STRIPE), size, |index| {
             let span = (index * STRIPE) as u64..size.min((index + 1) * STRIPE) as u64;
             // SAFETY: the region is borrowed exclusively, and each stripe goes to one thread.
@@ -207,11 +191,7 @@ impl Drop for Region {
         if let Backing::File(file) = mem::replace(&mut self.backing, Backing::Private(Buffer::empty()))
             && !file.is_inherited()
         {
-            let mut files = self.home.files.lock();
-            files.in_use -= 1;
-            if !files.closed {
-                files.spare.push((file, false));
-            }
+            self.home.stock.lock().take_back(file);
         }
     }
 }

@@ -64,6 +64,13 @@ pub enum Envelope {
     Piece(RefKey, u32),
 }
 
+impl Envelope {
+    /// Whether it only passes a snapshot on, which its workers could do without each other.
+    pub fn is_relayed(&self) -> bool {
+        matches!(self, Self::Piece(..) | Self::Control(Control::Share(_)))
+    }
+}
+
 /// What a request asks for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Op {

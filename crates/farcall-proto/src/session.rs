@@ -71,6 +71,8 @@ pub enum Role {
     },
     /// It is, or belongs to, an answer.
     Reply,
+    /// Its receiver can do without it, so it is withdrawn when the session [rests](Session::rest).
+    Expendable,
     /// Anything else.
     #[default]
     Other,
@@ -145,7 +147,7 @@ impl<P: Bytes> Session<P> {
         self.contact.is_cut_off()
     }
 
-    /// Asks for a first link. Returns whether that is news.
+    /// Asks for a link, if it has gone without. Returns whether that is news.
     pub fn seek(&mut self) -> bool {
         let idle = self.contact.phase == Phase::Idle;
         if idle {
@@ -241,6 +243,13 @@ impl<P: Bytes> Session<P> {
             self.output.must_report |= afar || (resumable && self.output.reported < self.read_of_messages);
         }
         self.contact.tick(step, afar)
+    }
+
+    /// Instead of giving up a peer that is not needed: goes without a link until one is [sought](Self::seek) or
+    /// offered, and withdraws what is [expendable](Role::Expendable). The present link must be closed.
+    pub fn rest(&mut self) {
+        self.contact.rest();
+        self.output.withdraw_expendable();
     }
 
     /// Ends the session. Gives what it had queued, for the caller to drop.

@@ -15,8 +15,8 @@
 //! 1. A keeper orders only what its host's readers want. It passes each piece on as soon as it has it.
 //! 2. A source has all of an order's pieces, or has them in orders that the owner heard of earlier. And each order is
 //!    asked for in ascending order. So no two wait for each other.
-//! 3. Whoever keeps another waiting says so at each tick. One that is lost, unreachable or silent for [`STALL`] is
-//!    passed over, by its own dependants only. The owner never is.
+//! 3. Whoever keeps another waiting says so at each tick, unless it is cut off from the owner. One that is lost,
+//!    unreachable or silent for [`STALL`] is passed over, by its own dependants only. The owner never is.
 //! 4. A reader that cannot use its host's copy keeps one of its own.
 //! 5. A copy goes when the owner's does, or once nobody has used it for [`LINGER`].
 
@@ -70,9 +70,9 @@ pub trait Host {
 pub enum Found<M> {
     /// In this worker's own copy.
     Here(M),
-    /// In that of another worker of this host. If it cannot be mapped, call [`Sharing::read`] again with this worker
-    /// as the keeper.
-    There(Location),
+    /// In that of this other keeper. If it cannot be mapped, call [`Sharing::read`] again with this worker as the
+    /// keeper.
+    There(WorkerId, Location),
 }
 
 /// Why a read has failed.
@@ -124,6 +124,8 @@ pub struct Sharing<H: Host> {
     serial: u64,
 
     directories: BTreeMap<RefId, owner::Directory>,
+    /// For each reader, the reads of this worker's snapshots that it has not finished.
+    unfinished: BTreeMap<WorkerId, u64>,
     copies: BTreeMap<RefKey, keeper::HostCopy<H::Memory>>,
     reads: BTreeMap<u64, reader::Read>,
 }
@@ -131,8 +133,8 @@ pub struct Sharing<H: Host> {
 impl<H: Host> Sharing<H> {
     /// Empty tables for the worker `me`.
     pub fn new(me: WorkerId, host: H) -> Self {
-        let (effects, own_notes, heard, lost, directories, copies, reads) = Default::default();
-        Self { me, host, effects, own_notes, heard, lost, serial: 0, directories, copies, reads }
+        let (effects, own_notes, heard, lost, directories, unfinished, copies, reads) = Default::default();
+        Self { me, host, effects, own_notes, heard, lost, serial: 0, directories, unfinished, copies, reads }
     }
 
     /// Takes what the agent must do.
@@ -161,6 +163,7 @@ impl<H: Host> Sharing<H> {
             Note::Forget(id) => self.drop_copy(senders(id), &Failure::Gone),
             Note::Ask { key, copy, pieces } => self.serve(from, key, copy, pieces)?,
             Note::Lacking(key) => self.pass_over(|concerned, source| concerned == key && source == from),
+            Note::Finished => self.note_finished(from),
             Note::Busy => drop(self.heard.insert(from)),
         }
         Ok(())

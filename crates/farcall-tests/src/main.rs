@@ -114,6 +114,7 @@ fn serve(transport: &str, dynamic: bool) -> Result<(), BoxError> {
             shown(context.worker().remote(&to, &function, (argument,)).map(Value::Reference))
         })
         .function("fetch", |context, (reference,)| shown(context.worker().fetch(&reference)))
+        .function("share", |context, (value,): (Value,)| Ok(context.worker().share(&value)?))
         .function("local", |_, (reference,): (RRef<Value>,)| shown(reference.local().map(Arc::unwrap_or_clone)))
         .function("hold", move |_, (value,)| Ok(std::mem::replace(&mut *held.lock().unwrap(), value)))
         .function("counted", move |_, (value,)| Ok(Counted { value, _token: token.clone() }))

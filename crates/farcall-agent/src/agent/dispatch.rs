@@ -6,6 +6,7 @@ use std::sync::Arc;
 use farcall_proto::Violation;
 use farcall_proto::card::Card;
 use farcall_proto::envelope::{Control, Envelope, Format};
+use farcall_proto::frame::Fate;
 use farcall_proto::handshake::{Refusal, Standing};
 use farcall_proto::roster::Snapshot;
 
@@ -34,8 +35,9 @@ impl Upcalls for Agent {
                 let message = open(contents, true)?;
                 self.callee.take(from, Heading { call, lane, timeout, op, function, size }, message, shortage)?;
             }
-            Envelope::Reply { call, contents, .. } if contents.format == Format::Snapshot && shortage.is_none() => {
-                self.snapshots.take_offer(call, open(contents, false)?)?;
+            Envelope::Reply { call, contents, .. } if contents.format == Format::Snapshot => {
+                let offer = open(contents, false)?;
+                self.snapshots.take_offer(from.id, call, shortage.map_or(Ok(offer), Err))?;
             }
             Envelope::Reply { call, fault, contents } => {
                 let reply = Reply { fault, message: open(contents, false)? };
@@ -50,6 +52,7 @@ impl Upcalls for Agent {
             Envelope::Chunk(number) => {
                 messenger.transfers.receive(from.id, number, shortage.map_or(Ok(parts.pop()), Err))?;
             }
+            Envelope::Piece(key, _) if fate == Fate::Withdrawn => self.snapshots.miss_piece(from.id, key)?,
             Envelope::Piece(key, piece) => {
                 self.snapshots.take_piece(from.id, key, piece, shortage.map_or(Ok(parts.pop()), Err))?;
             }

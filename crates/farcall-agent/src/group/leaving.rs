@@ -75,9 +75,10 @@ impl Leaving {
         self.machine.lock().is_entered()
     }
 
-    /// Waits until a fixed-size group has finished, or in a dynamic one until this worker's own work has.
-    pub fn await_end_of_work(&self, deadline: Option<Instant>) -> Result<(), Error> {
-        if self.local.card.size.is_some() { self.await_group(deadline) } else { self.drain(deadline) }
+    /// Waits until a fixed-size group has finished, or in a dynamic one until this worker's own work has. That includes
+    /// the answers that it is still `supplying`.
+    pub fn await_end_of_work(&self, deadline: Option<Instant>, supplying: impl Fn() -> bool) -> Result<(), Error> {
+        if self.local.card.size.is_some() { self.await_group(deadline) } else { self.drain(deadline, supplying) }
     }
 
     /// The count of all work ever begun here, if none is left. Jobs start calls and calls start jobs,
@@ -127,12 +128,12 @@ impl Leaving {
         }
     }
 
-    fn drain(&self, deadline: Option<Instant>) -> Result<(), Error> {
+    fn drain(&self, deadline: Option<Instant>, supplying: impl Fn() -> bool) -> Result<(), Error> {
         self.callee.drain();
         // A function may have left its answer to a future that nothing will ever complete.
         let answers_due = self::deadline(self.local.timeout());
         let step = || {
-            let answered = self.callee.unanswered() <= usize::from(self.scheduler.is_in_job())
+            let answered = (self.callee.unanswered() <= usize::from(self.scheduler.is_in_job()) && !supplying())
                 || answers_due.is_some_and(|due| Instant::now() > due);
             let done = answered && self.work_if_idle().is_some() && self.references.is_settled();
             if done { Break(()) } else { Continue(LONGEST_PAUSE / 4) }

@@ -174,7 +174,7 @@ impl Members {
     pub fn link_to_all(&self, deadline: Instant) -> Result<(), Error> {
         let peers = self.network.live_members();
         for peer in &peers {
-            self.network.connect(peer);
+            self.network.watch(peer.id);
         }
         let step = || match peers.iter().all(|peer| peer.has_linked() || peer.is_gone()) {
             true => ControlFlow::Break(()),

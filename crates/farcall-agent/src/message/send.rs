@@ -114,10 +114,10 @@ impl Messenger {
         self.send_transfers(peer, trailing, label, deadline).map(|()| None)
     }
 
-    /// Sends one part that owns its bytes, in order with the others of `lane`. Never waits.
-    pub fn send_owned(&self, peer: &Arc<Peer>, envelope: Envelope, part: Part<'static>, lane: u32) {
+    /// Sends one part that owns its bytes and that `peer` can do without, in order with those of `lane`. Never waits.
+    pub fn send_expendable(&self, peer: &Arc<Peer>, envelope: Envelope, part: Part<'static>, lane: u32) {
         if !peer.is_gone() {
-            let label = Label { lane, ..Label::default() };
+            let label = Label { lane, role: Role::Expendable, ..Label::default() };
             let _peer_finds_it_withdrawn = self.enqueue(peer, envelope, smallvec![part], label, Urgency::Now);
         }
     }
@@ -164,6 +164,7 @@ impl Messenger {
             let delivery = Delivery { envelope, parts: copies.unwrap_or_default(), size, fate };
             return self.network.deliver_to_self(peer, delivery).map(|()| None);
         }
+        peer.note_traffic(&envelope);
         let head = frame::head(&envelope, parts.iter().map(Part::size));
         if let Envelope::Request { call, op, contents, .. } = &envelope {
             let cost = op.is_user().then(|| Credit::cost(head.len() as u64 + size + trailing_size(contents)));

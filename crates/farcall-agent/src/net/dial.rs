@@ -1,6 +1,7 @@
 //! Opens links. A peer is dialed on first use, and again whenever its session asks for it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use farcall_link::Registry;
@@ -130,6 +131,7 @@ impl Network {
         if peer.is_linked() || peer.is_gone() || peer.card().is_none() {
             return Some(peer.is_linked());
         }
+        peer.has_relayed.store(true, SeqCst);
         let mut contact = peer.contact.lock();
         if contact.tried_in_vain.is_some_and(|when| when.elapsed() < RETRY) {
             return Some(false);

@@ -215,6 +215,7 @@ impl Network {
             (message.parts, message.fate) = (SmallVec::new(), Fate::Refused);
         }
         let envelope = decode(message.envelope(), "envelope")?;
+        peer.note_traffic(&envelope);
         let delivery = Delivery { envelope, parts: message.parts, size: message.size, fate: message.fate };
         self.upcalls.upgrade().map_or(Ok(()), |upcalls| upcalls.deliver(peer, delivery).map_err(Stop::Session))
     }

@@ -9,6 +9,7 @@ use farcall_link::channel::AnyChannel;
 use farcall_link::{Outbox, Pool};
 use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
+use farcall_proto::envelope::Envelope;
 use farcall_proto::frame::Assembler;
 use farcall_proto::session::Terms;
 use parking_lot::{Mutex, MutexGuard};
@@ -32,6 +33,10 @@ pub(crate) struct Peer {
     pub(super) costly_writes: AtomicBool,
     /// Whether its input waits for memory.
     pub(super) stalled: AtomicBool,
+    /// Whether a snapshot has passed between the two, or was about to.
+    pub(super) has_relayed: AtomicBool,
+    /// Whether anything else has, or this worker has asked to learn of its death.
+    is_needed: AtomicBool,
     /// The channels that both have, best first.
     pub channels: OnceLock<Vec<Arc<AnyChannel>>>,
     /// Whether the basic channel serves host memory in both directions.
@@ -80,6 +85,8 @@ impl Peer {
             linked: AtomicBool::new(false),
             costly_writes: AtomicBool::new(false),
             stalled: AtomicBool::new(false),
+            has_relayed: AtomicBool::new(false),
+            is_needed: AtomicBool::new(false),
             channels: OnceLock::new(),
             plain: OnceLock::new(),
             last_request: AtomicU64::new(0),
@@ -114,6 +121,22 @@ impl Peer {
 
     pub fn check_live(&self) -> Result<(), Error> {
         self.departure().map_or(Ok(()), |departure| Err(Error::Lost(departure.clone())))
+    }
+
+    /// Notes a message that is about to be sent to it, or has come from it.
+    pub fn note_traffic(&self, envelope: &Envelope) {
+        if envelope.is_relayed() { self.has_relayed.store(true, SeqCst) } else { self.note_need() }
+    }
+
+    pub(super) fn note_need(&self) {
+        if !self.is_needed.load(SeqCst) {
+            self.is_needed.store(true, SeqCst);
+        }
+    }
+
+    /// Whether the two are in touch only to pass snapshots on. Its silence then does not lose it.
+    pub(super) fn is_incidental(&self) -> bool {
+        self.has_relayed.load(SeqCst) && !self.is_needed.load(SeqCst)
     }
 
     /// Whether a link serves it now.

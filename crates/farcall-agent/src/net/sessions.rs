@@ -171,9 +171,23 @@ impl Network {
         }
         let reader = peer.reader.lock();
         let due = peer.outbox.session().tick(step, !peer.is_near());
+        if due == Due::GiveUp && peer.is_incidental() {
+            return self.rest(peer, reader);
+        }
         self.carry_out(due, peer, reader, || self.explain_silence(peer));
         if peer.outbox.wants_to_write() {
             self.flush(peer, Urgency::Now);
+        }
+    }
+
+    /// Stops dialing a silent peer that is not needed. Its session goes on if it ever is.
+    fn rest(&self, peer: &Arc<Peer>, reader: Reader<'_>) {
+        self.close_link(peer, &reader);
+        peer.outbox.session().rest();
+        drop(reader);
+        // A message that has been queued meanwhile has counted on the dialing.
+        if !peer.is_incidental() {
+            self.connect(peer);
         }
     }
 

@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use farcall_link::Buffer;
 use farcall_link::region::View;
-use farcall_proto::share::{Failure, Found, Location, Manifest, Offer, Pieces, Supply};
+use farcall_proto::envelope::Control;
+use farcall_proto::share::{Failure, Found, Location, Manifest, Note, Offer, Pieces, Supply};
 use farcall_proto::{Violation, WorkerId, decode};
 
 use super::Snapshots;
 use super::host::{Memory, shortage};
+use crate::net::Urgency;
 use crate::{Error, Incoming, Ref, Reply};
 
 /// A fetch whose offer has come.
@@ -21,6 +23,8 @@ pub(super) struct Reading {
     refs: Vec<Ref>,
     /// Those that are wanted.
     pieces: Pieces,
+    /// Whether the owner waits to hear that it has ended.
+    is_counted: bool,
 }
 
 /// A region of this worker's, as a reader's own: mapped if it can be, and otherwise with these `pieces` copied.
@@ -33,20 +37,34 @@ pub(super) fn own_bytes(region: &Memory, pieces: &Pieces) -> io::Result<Buffer> 
 
 impl Snapshots {
     /// Takes the reply to a fetch, which the snapshot's owner has sent.
-    pub fn take_offer(self: &Arc<Self>, call: u64, mut reply: Incoming) -> Result<(), Violation> {
+    pub fn take_offer(
+        self: &Arc<Self>,
+        owner: WorkerId,
+        call: u64,
+        reply: Result<Incoming, Error>,
+    ) -> Result<(), Violation> {
+        let mut reply = match reply {
+            Ok(reply) => reply,
+            Err(shortage) => {
+                self.tell_finished(owner);
+                self.caller.finish(call, owner, Err(shortage));
+                return Ok(());
+            }
+        };
         let Offer::<Manifest> { manifest, pieces, supply } = decode(&reply.body, "offer")?;
         manifest.validate()?;
         let mut refs = reply.refs.into_iter();
-        let subject = refs.next().filter(|subject| subject.key().owner == reply.from);
+        let subject = refs.next().filter(|subject| subject.key().owner == owner);
         let subject = subject.ok_or(Violation::Malformed("offer: it lacks its reference"))?;
         let pieces = pieces.common(&Pieces::all(manifest.size()));
-        let reading = Reading { call, subject, manifest, refs: refs.collect(), pieces };
+        let is_counted = supply != Supply::Attached;
+        let reading = Reading { call, subject, manifest, refs: refs.collect(), pieces, is_counted };
         match supply {
             Supply::Attached => {
                 let bytes = reply.buffers.pop().filter(|bytes| bytes.size() as u64 == reading.manifest.size());
                 self.finish(reading, Ok(bytes.ok_or(Violation::Malformed("offer: it lacks its bytes"))?), true);
             }
-            Supply::Mapped(location) => self.map(reading, &location, true),
+            Supply::Mapped(location) => self.map(reading, owner, &location),
             Supply::Kept(keeper) => self.read_from(reading, keeper),
         }
         Ok(())
@@ -62,7 +80,7 @@ impl Snapshots {
     pub(super) fn take_outcome(self: &Arc<Self>, call: u64, outcome: Result<Found<Memory>, Failure>) {
         let Some(reading) = self.readings.lock().remove(&call) else { return };
         match outcome {
-            Ok(Found::There(location)) => self.map(reading, &location, false),
+            Ok(Found::There(keeper, location)) => self.map(reading, keeper, &location),
             Ok(Found::Here(region)) => self.open_own(reading, region),
             Err(Failure::Memory(text)) => self.fail(&reading, Error::Memory(text)),
             Err(Failure::Gone) => {
@@ -73,7 +91,7 @@ impl Snapshots {
     }
 
     /// Maps another worker's copy. Only the owner's is sure to be whole, and to last while there is a reference.
-    fn map(self: &Arc<Self>, reading: Reading, location: &Location, is_owners: bool) {
+    fn map(self: &Arc<Self>, reading: Reading, keeper: WorkerId, location: &Location) {
         let view = match View::open(location, reading.manifest.size()) {
             Ok(view) => view,
             Err(error) => {
@@ -81,27 +99,33 @@ impl Snapshots {
                 return self.read_from(reading, self.local.id());
             }
         };
-        if !is_owners && let Ok(pin) = view.pin() {
-            self.references.attach(reading.subject.key(), Box::new(pin));
+        let (bytes, is_owners) = (view.map(), keeper == reading.owner());
+        if !is_owners
+            && bytes.is_ok()
+            && let Ok(pin) = view.pin()
+        {
+            self.references.attach(reading.subject.key(), keeper, Box::new(pin));
         }
-        self.finish(reading, view.map(), is_owners);
+        self.finish(reading, bytes, is_owners);
     }
 
     fn open_own(self: &Arc<Self>, reading: Reading, region: Memory) {
-        let is_owner = reading.owner() == self.local.id();
-        if !is_owner {
-            self.references.attach(reading.subject.key(), Box::new(region.clone()));
-        }
-        if let Some(Ok(view)) = region.view() {
-            return self.finish(reading, view.map(), is_owner);
+        let view = region.view().and_then(Result::ok);
+        let (this, is_mapped) = (self.clone(), view.is_some());
+        let open = move || {
+            let bytes = view.map_or_else(|| region.copy(reading.pieces.spans(region.size())), |view| view.map());
+            let is_owner = reading.owner() == this.local.id();
+            if !is_owner && bytes.is_ok() {
+                this.references.attach(reading.subject.key(), this.local.id(), Box::new(region));
+            }
+            this.finish(reading, bytes, is_owner && is_mapped);
+        };
+        if is_mapped {
+            return open();
         }
         // A copy takes too long for a thread that reads a link.
-        let (this, runtime) = (self.clone(), self.local.runtime.clone());
-        let copy = move || {
-            let bytes = region.copy(reading.pieces.spans(region.size()));
-            this.finish(reading, bytes, false);
-        };
-        self.scheduler.spawn(move || runtime.leave(Box::new(copy)));
+        let runtime = self.local.runtime.clone();
+        self.scheduler.spawn(move || runtime.leave(Box::new(open)));
     }
 
     /// `is_whole` says that the bytes include those which were not wanted.
@@ -111,7 +135,10 @@ impl Snapshots {
             Ok(bytes) => bytes,
             Err(error) => return self.fail(&reading, Error::Memory(shortage(&self.local, size, &error))),
         };
-        let Reading { call, subject, manifest, refs, pieces } = reading;
+        let Reading { call, subject, manifest, refs, pieces, is_counted } = reading;
+        if is_counted {
+            self.tell_finished(owner);
+        }
         // Its user may drop the last reference as soon as the call ends, and expect the snapshot to go.
         drop(subject);
         let mut message = Incoming::of_snapshot(owner, manifest, bytes, refs);
@@ -120,7 +147,14 @@ impl Snapshots {
     }
 
     fn fail(&self, reading: &Reading, error: Error) {
+        if reading.is_counted {
+            self.tell_finished(reading.owner());
+        }
         self.caller.finish(reading.call, reading.owner(), Err(error));
+    }
+
+    fn tell_finished(&self, owner: WorkerId) {
+        self.network.tell_worker(owner, Control::Share(Note::Finished.into()), Urgency::Soon);
     }
 }
 

@@ -13,8 +13,8 @@
 use std::ffi::c_int;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{io, process};
 
 use farcall_proto::share::Location;
@@ -23,6 +23,8 @@ use rustix::mm::MapFlags;
 use rustix::param::page_size;
 
 use super::mapping::Mapping;
+use super::room;
+use super::stock::Rhythm;
 use crate::fork::Private;
 use crate::pool::HUGE_PAGE;
 
@@ -32,8 +34,13 @@ const NO_STAMP: u64 = 0;
 /// These came with Linux 5.14 and 6.1. Without them a file only takes longer to fill and to map.
 const MADV_POPULATE_WRITE: c_int = 23;
 const MADV_COLLAPSE: c_int = 25;
-/// Memory that must be left to the host.
-const MARGIN: u64 = 64 << 20;
+/// The system is asked for at least so much at a time, since asking takes as long as filling a huge page.
+const LEAST_CLAIM: usize = 64 << 20;
+
+/// Whether a file of this `capacity` holds `size` bytes without much waste.
+pub(super) fn fits(capacity: usize, size: usize) -> bool {
+    size <= capacity && capacity - size <= size / 8
+}
 
 pub(super) struct File {
     pub descriptor: Private<OwnedFd>,
@@ -42,6 +49,10 @@ pub(super) struct File {
     location: Location,
     /// For each huge page's worth of it, whether it has its memory.
     reserved: Vec<AtomicBool>,
+    /// Bytes that the system was found to have for it, less those reserved since.
+    claimed: AtomicUsize,
+    has_failed: AtomicBool,
+    pub rhythm: Rhythm,
 }
 
 impl File {
@@ -49,6 +60,9 @@ impl File {
         // Sixteen sizes to each doubling let it serve a snapshot that has grown a little.
         let step = page_size().max(1 << size.ilog2().saturating_sub(4));
         let capacity = size.checked_next_multiple_of(step).ok_or(io::ErrorKind::OutOfMemory)?;
+        if !room::allows_file((capacity + STAMP) as u64) {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let descriptor = Private::open(|| Ok(fs::memfd_create("farcall-snapshot", flags)?))?;
         fs::ftruncate(&descriptor, (capacity + STAMP) as u64)?;
@@ -59,7 +73,8 @@ impl File {
         let (pid, number) = (process::id(), descriptor.as_raw_fd() as u32);
         let location = Location { pid, descriptor: number, file: (status.st_dev, status.st_ino), stamp: NO_STAMP };
         let reserved = (0..capacity.div_ceil(HUGE_PAGE)).map(|_| AtomicBool::new(false)).collect();
-        let mut file = Self { descriptor, mapping, capacity, location, reserved };
+        let (claimed, has_failed, rhythm) = Default::default();
+        let mut file = Self { descriptor, mapping, capacity, location, reserved, claimed, has_failed, rhythm };
         if file.renew() { Ok(file) } else { Err(io::Error::other("the file cannot be locked")) }
     }
 
@@ -79,9 +94,14 @@ impl File {
         self.mapping.is_absent()
     }
 
-    /// Whether it would hold `size` bytes without much waste.
-    pub fn fits(&self, size: usize) -> bool {
-        size <= self.capacity && self.capacity - size <= size / 8
+    /// Whether it has been refused memory. What it has should then go back at once.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.load(Relaxed)
+    }
+
+    pub fn fail(&self, error: io::Error) -> io::Error {
+        self.has_failed.store(true, Relaxed);
+        error
     }
 
     /// Readies it for new contents, unless a reader maps it.
@@ -103,17 +123,30 @@ impl File {
         fs::flock(&self.descriptor, FlockOperation::Unlock).is_ok() && written == Ok(STAMP)
     }
 
+    /// Whether the system has the memory that `span` still lacks.
+    pub fn claim(&self, span: &Range<usize>) -> bool {
+        let lacking =
+            self.reserved[pages_of(span)].iter().filter(|reserved| !reserved.load(Relaxed)).count() * HUGE_PAGE;
+        if lacking <= self.claimed.load(Relaxed) {
+            return true;
+        }
+        let wanted = lacking.max(LEAST_CLAIM.min(self.capacity));
+        let has_memory = room::has_memory(wanted as u64);
+        self.claimed.store(if has_memory { wanted } else { 0 }, Relaxed);
+        has_memory
+    }
+
     /// Takes the memory for `span`. A page that is refused only when it is first written would kill the process.
     pub fn reserve(&self, span: Range<usize>) -> io::Result<()> {
-        let pages = span.start / HUGE_PAGE..span.end.div_ceil(HUGE_PAGE);
+        let pages = pages_of(&span);
         if self.reserved[pages.clone()].iter().all(|reserved| reserved.load(Relaxed)) {
             return Ok(());
         }
         let span = pages.start * HUGE_PAGE..self.capacity.min(pages.end * HUGE_PAGE);
-        check_available(span.len() as u64)?;
+        let _ = self.claimed.fetch_update(Relaxed, Relaxed, |left| Some(left.saturating_sub(span.len())));
         let allocate = |start: usize, length: usize| {
             let allocate = || fs::fallocate(&self.descriptor, FallocateFlags::empty(), start as u64, length as u64);
-            rustix::io::retry_on_intr(allocate)
+            rustix::io::retry_on_intr(allocate).map_err(|error| self.fail(error.into()))
         };
         // Most systems give such a file huge pages in no other way. Each must have one small page to begin with.
         for start in span.clone().step_by(HUGE_PAGE) {
@@ -134,15 +167,7 @@ impl File {
     }
 }
 
-/// Linux does not refuse a file's pages when it has none left, but kills a process.
-fn check_available(size: u64) -> io::Result<()> {
-    let account = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let kibibytes = |name| {
-        let line = account.lines().find_map(|line| line.strip_prefix(name))?;
-        line.split_whitespace().next()?.parse::<u64>().ok()
-    };
-    match kibibytes("MemAvailable:").zip(kibibytes("SwapFree:")) {
-        Some((memory, swap)) if (memory + swap) << 10 < size + MARGIN => Err(io::ErrorKind::OutOfMemory.into()),
-        _ => Ok(()),
-    }
+/// The huge pages in which `span` lies.
+fn pages_of(span: &Range<usize>) -> Range<usize> {
+    span.start / HUGE_PAGE..span.end.div_ceil(HUGE_PAGE)
 }

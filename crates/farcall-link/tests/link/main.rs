@@ -8,6 +8,7 @@ mod host;
 mod outbox;
 mod poller;
 mod pool;
+mod regions;
 mod registry;
 mod tls;
 mod transports;

@@ -168,6 +168,13 @@ impl<P: Bytes> Output<P> {
         true
     }
 
+    pub fn withdraw_expendable(&mut self) {
+        let expendable = self.messages.iter().filter(|(_, message)| message.label.role == Role::Expendable);
+        for id in expendable.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.withdraw(id);
+        }
+    }
+
     /// Withdraws the request of a call, unless all of it is on the tape. Returns whether it did.
     pub fn withdraw_request(&mut self, call: u64) -> bool {
         self.requests.get(&call).copied().is_some_and(|id| self.withdraw(id))

@@ -27,7 +27,7 @@ pub struct LinkId(u64);
 /// Where a session stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    /// It has had no link, and needs none yet.
+    /// It has no link, and needs none yet.
     Idle,
     /// It needs a link. This end dials, and may be dialed.
     Seeking,
@@ -207,6 +207,12 @@ impl Contact {
             Reach::Barred => false,
         };
         if refused && means_death { Due::GiveUp } else { Due::Nothing }
+    }
+
+    pub fn rest(&mut self) {
+        if self.phase != Phase::Ended {
+            (self.phase, self.silence, self.dial_failed) = (Phase::Idle, Duration::ZERO, false);
+        }
     }
 
     pub fn is_cut_off(&self) -> bool {

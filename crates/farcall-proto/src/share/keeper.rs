@@ -39,9 +39,10 @@ impl<M> HostCopy<M> {
         self.orders.values().fold(pieces.without(&self.held), |left, order| left.without(&order.missing))
     }
 
-    /// The other workers that wait for it.
+    /// The other workers that wait for it, and should go on waiting. Other hosts may do better without this one.
     fn dependants(&self) -> impl Iterator<Item = WorkerId> {
-        self.waiters.iter().map(|waiter| waiter.reader).chain(self.owed.keys().copied())
+        let is_cut_off = self.orders.values().any(Order::is_cut_off);
+        self.waiters.iter().map(|waiter| waiter.reader).chain(self.owed.keys().copied().filter(move |_| !is_cut_off))
     }
 }
 

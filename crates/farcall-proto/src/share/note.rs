@@ -26,7 +26,7 @@ pub enum Note {
     Keeper { read: u64, keeper: WorkerId },
     /// Reader to keeper: tell me when your copy of this snapshot of `size` bytes has these pieces.
     Fill { read: u64, key: RefKey, size: u64, pieces: Pieces },
-    /// The answer to `Fill`. Without a location, the reader must keep a copy of its own.
+    /// The answer to `Fill`. Without a location, the reader needs another keeper.
     Filled { read: u64, location: Option<Location> },
     /// Keeper to owner: name a source for these pieces.
     Order { id: RefId, copy: u64, order: u64, pieces: Pieces },
@@ -46,4 +46,6 @@ pub enum Note {
     Lacking(RefKey),
     /// To whoever waits for pieces: I wait for them too.
     Busy,
+    /// Reader to owner: one read needs you no more.
+    Finished,
 }

@@ -4,6 +4,7 @@
 //! serves a second one, and so they form a tree.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use super::keeper::HostCopy;
 use super::{Failure, Host, Note, Pieces, Sharing, Source, Supply};
@@ -115,12 +116,30 @@ impl<H: Host> Sharing<H> {
         }
     }
 
-    /// Where `reader` gets a snapshot of this worker's. The first reader of a host becomes its keeper.
+    /// Where `reader` gets a snapshot of this worker's. The first reader of a host becomes its keeper. The reader
+    /// owes a [`Note::Finished`].
     pub fn supply(&mut self, id: RefId, reader: WorkerId) -> Supply {
+        if !self.lost.contains(&reader) {
+            *self.unfinished.entry(reader).or_default() += 1;
+        }
         let keeper = self.keeper_for(id, reader);
         let own = self.copies.get(&RefKey { owner: self.me, id }).filter(|_| keeper == self.me && reader != self.me);
         let location = own.and_then(|copy| self.host.locate(&copy.memory)).filter(|_| self.host.is_near(reader));
         location.map_or(Supply::Kept(keeper), Supply::Mapped)
+    }
+
+    /// Whether any worker is part-way through reading a snapshot of this one's.
+    pub fn is_being_read(&self) -> bool {
+        !self.unfinished.is_empty()
+    }
+
+    pub(super) fn note_finished(&mut self, reader: WorkerId) {
+        if let Entry::Occupied(mut count) = self.unfinished.entry(reader) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
     }
 
     fn keeper_for(&mut self, id: RefId, reader: WorkerId) -> WorkerId {
@@ -192,6 +211,7 @@ impl<H: Host> Sharing<H> {
     }
 
     pub(super) fn lose_as_owner(&mut self, worker: WorkerId) {
+        self.unfinished.remove(&worker);
         for directory in self.directories.values_mut() {
             directory.keepers.retain(|_, keeper| *keeper != worker);
             directory.listings.remove(&worker);

@@ -53,8 +53,8 @@ impl<H: Host> Sharing<H> {
     pub(super) fn take_filled(&mut self, from: WorkerId, number: u64, location: Option<Location>) {
         if self.reads.get(&number).is_some_and(|read| read.keeper == Some(from)) {
             match location {
-                Some(location) => self.end_read(number, Ok(Found::There(location))),
-                None => self.turn_to(number, self.me),
+                Some(location) => self.end_read(number, Ok(Found::There(from, location))),
+                None => self.avoid_keeper(number, from),
             }
         }
     }

@@ -79,6 +79,7 @@ fn sharings() -> Vec<share::Note> {
         share::Note::Ask { key: KEY, copy: 2, pieces: pieces() },
         share::Note::Lacking(KEY),
         share::Note::Busy,
+        share::Note::Finished,
     ]
 }
 

@@ -80,6 +80,16 @@ fn only_the_next_host_turns_away_from_one_that_stalls() {
 }
 
 #[test]
+fn a_host_that_is_cut_off_from_the_owner_does_not_hold_up_those_behind_it() {
+    let mut world = fan_out(5, 1, 128);
+    world.run_for(50 * PIECE_TIME);
+    world.cut_off.insert(1);
+    world.run_for(STALL * 4);
+    let ended: Vec<u32> = world.reads.iter().filter(|read| read.outcome.is_some()).map(|read| read.reader).collect();
+    assert_eq!((ended, world.sent[&2], world.sent[&3]), (vec![2, 3, 4], 128, 128));
+}
+
+#[test]
 fn hosts_that_cannot_reach_each_other_are_served_by_the_owner() {
     let mut world = fan_out(8, 1, 16);
     world.walled.extend(1..8);

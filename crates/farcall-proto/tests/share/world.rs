@@ -69,6 +69,8 @@ pub struct World {
     pub walled: BTreeSet<u32>,
     /// Workers that can map no other's memory.
     pub sandboxed: BTreeSet<u32>,
+    /// Workers that hear nothing from the owner.
+    pub cut_off: BTreeSet<u32>,
     /// The most by which a note may be late.
     pub jitter: Duration,
     workers: Vec<Worker>,
@@ -138,6 +140,9 @@ impl World {
             if worker.is_dead || matches!(event, Note(from, ..) | Piece(from, ..) if worker.lost.contains(&from)) {
                 return;
             }
+            if matches!(event, Note(0, ..) | Piece(0, ..)) && self.cut_off.contains(&to) {
+                return;
+            }
             if worker.stalled_until > self.now {
                 return self.plan(worker.stalled_until - self.now, event);
             }
@@ -184,7 +189,7 @@ impl World {
         let number = self.reads.len() as u64;
         self.reads.push(Read { reader, pieces, outcome: None, mapped: None });
         match self.workers[0].machine.supply(KEY.id, id(reader)) {
-            Supply::Mapped(location) => self.end_read(number, Ok(Found::There(location))),
+            Supply::Mapped(location) => self.end_read(number, Ok(Found::There(OWNER, location))),
             Supply::Kept(keeper) => self.read_from(number, keeper),
             Supply::Attached => unreachable!("the machine sees no small snapshot"),
         }
@@ -200,7 +205,7 @@ impl World {
         let reader = self.reads[number as usize].reader;
         let outcome = match outcome {
             Ok(Found::Here(memory)) => Ok(memory),
-            Ok(Found::There(location)) => match self.files.open(&location) {
+            Ok(Found::There(_, location)) => match self.files.open(&location) {
                 Some(memory) if !self.sandboxed.contains(&reader) => Ok(memory),
                 _ => return self.read_from(number, id(reader)),
             },

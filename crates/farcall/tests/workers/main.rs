@@ -3,6 +3,7 @@
 mod calls;
 mod groups;
 mod references;
+mod sharing;
 mod stores;
 mod tensors;
 

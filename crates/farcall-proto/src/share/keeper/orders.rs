@@ -22,6 +22,11 @@ impl Order {
         Self { missing, source: None, unasked: None, silence: Duration::ZERO }
     }
 
+    /// Whether it has long waited for the owner, since any other source would have been passed over by now.
+    pub fn is_cut_off(&self) -> bool {
+        self.silence >= 2 * STALL
+    }
+
     /// What to ask the source for now. That is done in batches, each when half of the window is free.
     fn next_batch(&mut self) -> Option<(Source, Pieces)> {
         let (source, unasked) = (self.source?, self.unasked.as_mut().filter(|unasked| !unasked.is_empty())?);
@@ -66,7 +71,7 @@ impl<H: Host> Sharing<H> {
     pub(in crate::share) fn take_route(&mut self, key: RefKey, number: u64, source: Source) {
         let is_useless = source.worker == self.me || self.lost.contains(&source.worker);
         let Some(order) = self.order_mut(key, number).filter(|order| order.source.is_none()) else { return };
-        order.source = Some(source);
+        (order.source, order.silence) = (Some(source), Duration::ZERO);
         if is_useless {
             self.reorder(key, number);
         } else if source.worker == key.owner {
@@ -129,9 +134,9 @@ impl<H: Host> Sharing<H> {
 
     pub(super) fn pass_over_the_silent(&mut self, step: Duration, heard: &BTreeSet<WorkerId>) {
         let has_stalled = |key: RefKey, order: &mut Order| {
-            let Some(source) = order.source.filter(|source| source.worker != key.owner) else { return false };
-            order.silence = if heard.contains(&source.worker) { Duration::ZERO } else { order.silence + step };
-            order.silence >= STALL
+            let awaited = order.source.map_or(key.owner, |source| source.worker);
+            order.silence = if heard.contains(&awaited) { Duration::ZERO } else { order.silence + step };
+            awaited != key.owner && order.silence >= STALL
         };
         for (key, number) in self.orders_where(has_stalled) {
             self.reorder(key, number);
