@@ -15,6 +15,8 @@ from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from benchmarks.hosts import Hosts
+
 __all__ = ["Job", "Side"]
 
 JOB_DEADLINE = 300  # seconds
@@ -32,6 +34,7 @@ class Job:
     options: dict[str, Any] = field(default_factory=dict)  # for TensorPipeRpcBackendOptions
     environment: dict[str, str] = field(default_factory=dict)  # set in each worker before it joins
     delay: float = 0  # seconds for which each message is held back, by a backend that only farcall has
+    uplink: str = ""  # if given, each worker has a host of its own, which sends at this rate
 
 
 class Side:
@@ -62,7 +65,8 @@ def _run_group(job: Job) -> Any:
     fork = multiprocessing.get_context("fork")
     inbox, outbox = fork.Pipe(duplex=False)
     queues = [fork.SimpleQueue() for _ in range(job.size)] if job.delay else []
-    workers = [fork.Process(target=_work, args=(rank, job, outbox, queues)) for rank in range(job.size)]
+    hosts = Hosts(job.size, job.uplink) if job.uplink else None
+    workers = [fork.Process(target=_work, args=(rank, job, outbox, queues, hosts)) for rank in range(job.size)]
     # A bound socket keeps the kernel from giving the port to anyone else, while the store can still listen on it.
     with socket.socket() as holder, inbox, outbox:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -83,10 +87,12 @@ def _run_group(job: Job) -> Any:
                 worker.join()
 
 
-def _work(rank: int, job: Job, outbox: Connection, queues: list[Any]) -> None:
+def _work(rank: int, job: Job, outbox: Connection, queues: list[Any], hosts: Hosts | None) -> None:
     from torch.distributed import rpc
 
     os.environ.update(job.environment)
+    if hosts:
+        hosts.enter(rank)
     if job.cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job.cores])
     if job.delay:

@@ -10,6 +10,7 @@ SECTIONS = {
     "reaction": "how soon a death or a timeout shows, and small calls beside a large one",
     "scale": "a million references, backward through 1,000 calls, 10,000 steps",
     "training": "the backward pass of a pipeline, and the round trips of a step",
+    "weights": "new weights for many workers and hosts, beside gloo's broadcast",
     "jobs": "a parameter server, a replay buffer and a ResNet-18 state_dict",
     "tls": "mutual TLS, beside plain TCP",
     "rust": "Rust to Rust, beside tonic",

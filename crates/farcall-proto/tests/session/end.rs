@@ -231,7 +231,7 @@ impl End {
                 assert_eq!(self.session.cancel_call(call), is_news);
             }
             Topic::Grant(window, grant) => self.session.refund(window, grant),
-            Topic::Reply | Topic::Other => {}
+            Topic::Reply | Topic::Expendable | Topic::Other => {}
         }
     }
 

@@ -3,9 +3,12 @@
 use std::time::Duration;
 
 use farcall_proto::Violation;
+use farcall_proto::frame::Fate;
+use farcall_proto::limits::FRAME;
 use farcall_proto::session::{Bookmark, Declined, Due, Phase, Reach, Terms};
 
-use crate::message::Note;
+use crate::for_seeds;
+use crate::message::{Note, Topic};
 use crate::pair::{PATIENCE, Side, TERMS, linked, unlinked};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -103,6 +106,33 @@ fn silence_ends_a_link_after_a_quarter_of_the_patience_and_the_session_after_all
         a.dial(&mut b, true);
     }
     assert_eq!(wait(&mut a, true, idle), Some((PATIENCE - silence, Due::GiveUp)));
+}
+
+#[test]
+fn a_session_that_has_rested_goes_on_without_only_what_was_expendable() {
+    for_seeds(0..100, |seed| {
+        let ((mut a, mut b), mut rng) = (linked(), fastrand::Rng::with_seed(seed));
+        let topics: Vec<Topic> = (0..8).map(|_| if rng.bool() { Topic::Expendable } else { Topic::Other }).collect();
+        for (number, topic) in (0..).zip(&topics) {
+            a.push(Note::new(number, FRAME, 1).about(*topic));
+        }
+        // Some arrives, and some is written and lost.
+        a.send_some(&mut b, rng.usize(1..4 * FRAME));
+        crate::message::write(&mut a.session, rng.usize(1..4 * FRAME));
+        let arrived = b.arrived.len();
+        a.session.rest();
+        if rng.bool() {
+            b.session.rest();
+        }
+        assert_eq!((a.session.phase(), wait(&mut a, true, idle)), (Phase::Idle, None));
+
+        assert!(a.session.seek());
+        a.dial(&mut b, true);
+        a.send_all(&mut b);
+        let is_dropped = |number: u64| number >= arrived as u64 && topics[number as usize] == Topic::Expendable;
+        let fate = |number| (number, if is_dropped(number) { Fate::Withdrawn } else { Fate::Whole });
+        assert_eq!(b.arrived, (0..8).map(fate).collect::<Vec<_>>());
+    });
 }
 
 #[test]

@@ -28,6 +28,7 @@ pub enum Topic {
     /// Its call has the message's number.
     Request(Option<Credit>),
     Reply,
+    Expendable,
     Grant(WindowId, Credit),
     Cancel(u64),
     #[default]
@@ -71,6 +72,7 @@ impl Note {
         let role = match self.topic {
             Topic::Request(cost) => Role::Request { call: self.number, cost },
             Topic::Reply => Role::Reply,
+            Topic::Expendable => Role::Expendable,
             _ => Role::Other,
         };
         Label { window: self.window, lane: self.lane, role }
