@@ -16,6 +16,7 @@ CHECKOUT = Path(__file__).parents[2]
 CASES = ["failures", "functions", "gradients", "lifecycle", "references", "scheduling", "tensors", "two_hosts"]
 # These lean on private parts of torch.
 CASES += ["carrying", "data_parallel", "futures", "plain_values", "training", "by_value", "torch_names"]
+CASES += ["snapshots", "load"]
 
 
 def run(*command, cwd=None, status=0):

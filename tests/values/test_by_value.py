@@ -12,16 +12,14 @@ import pytest
 import torch
 from torch.distributed import autograd, rpc
 
-from harness import echo, shut_down, wait_for
+from harness import echo, wait_for
 
 made = []
 
 
 @pytest.fixture
-def caller(cluster):
-    workers = cluster.group(2)
-    yield workers[0]
-    shut_down(*workers)
+def transport():
+    """One is enough for `caller`."""
 
 
 def test_a_class_keeps_its_state_on_the_callee(caller):

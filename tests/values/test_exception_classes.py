@@ -24,14 +24,12 @@ import pydantic
 import pytest
 from torch.distributed import rpc
 
-from harness import echo, post, shut_down, stall
+from harness import echo, post, stall
 
 
 @pytest.fixture
-def caller(cluster):
-    workers = cluster.group(2)
-    yield workers[0]
-    shut_down(*workers)
+def transport():
+    """One is enough for `caller`."""
 
 
 class Declined(Exception):

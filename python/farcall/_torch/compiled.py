@@ -44,8 +44,10 @@ def is_operator(value: object) -> bool:
 def reduce_compiled(function: FunctionType) -> Any:
     """How to make again what `torch.compile` or `torch.compiler.disable` returned, or NotImplemented for any other."""
     marks = vars(function)
-    # A decorator above those copies their marks to a function of its own.
-    if marks.get("_torchdynamo_wrapper_id") != id(function):
+    # A decorator above those copies their marks to a function of its own. torch 2.8 does not mark whose they are.
+    is_dynamos = function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+    marked = marks.get("_torchdynamo_wrapper_id", id(function) if is_dynamos else None)
+    if marked != id(function) or "_torchdynamo_orig_callable" not in marks:
         return NotImplemented
     original = marks["_torchdynamo_orig_callable"]
     if marks.get("_torchdynamo_disable"):
