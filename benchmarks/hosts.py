@@ -39,4 +39,5 @@ class Hosts:
         self._barrier.wait()
         _run(f"ip link set lo up; ip address add 10.213.0.{rank + 1}/24 dev wire; ip link set wire up")
         _run(f"tc qdisc add dev wire root tbf rate {self._uplink} burst 256kb latency 20ms")
-        os.environ.update(MASTER_ADDR="10.213.0.1", GLOO_SOCKET_IFNAME="wire", FARCALL_SECRET="a benchmark")
+        os.environ.update(MASTER_ADDR="10.213.0.1", FARCALL_SECRET="a benchmark")
+        os.environ.update(GLOO_SOCKET_IFNAME="wire", TP_SOCKET_IFNAME="wire")
