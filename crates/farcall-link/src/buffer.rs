@@ -1,9 +1,10 @@
 //! Bytes that have arrived.
 
+use std::num::NonZero;
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::{fmt, mem, slice};
+use std::{fmt, slice};
 
 use crate::Pool;
 use crate::pool::Chunk;
@@ -15,15 +16,15 @@ pub struct Buffer {
     home: Home,
 }
 
-/// What keeps a buffer's bytes.
+/// What keeps a buffer's bytes. It takes two words, since a message's buffers are moved many times.
 enum Home {
-    Nothing,
-    Chunk(Chunk, Option<Pool>),
-    /// Other buffers may have other bytes of it.
-    Within {
-        _whole: Arc<dyn Send + Sync>,
-    },
+    /// A chunk of this size, which begins where the buffer does.
+    Chunk(NonZero<usize>, Option<Pool>),
+    /// Other buffers may have other bytes of it. `None` for an empty buffer.
+    Within { _whole: Option<Whole> },
 }
+
+pub(crate) type Whole = Arc<Box<dyn Send + Sync>>;
 
 // SAFETY: no other buffer has these bytes, and its home can be sent.
 unsafe impl Send for Buffer {}
@@ -34,18 +35,19 @@ impl Buffer {
     /// A buffer of no bytes, which takes no memory.
     #[doc(hidden)]
     pub fn empty() -> Self {
-        Self { start: NonNull::dangling(), length: 0, home: Home::Nothing }
+        Self { start: NonNull::dangling(), length: 0, home: Home::Within { _whole: None } }
     }
 
     pub(crate) fn of_chunk(chunk: Chunk, length: usize, pool: Option<Pool>) -> Self {
-        Self { start: chunk.start, length, home: Home::Chunk(chunk, pool) }
+        let (start, size) = chunk.into_parts();
+        Self { start, length, home: Home::Chunk(size, pool) }
     }
 
     /// # Safety
     ///
     /// While `whole` lives, the bytes must be readable and writable, and nothing else in this process may use them.
-    pub(crate) unsafe fn within(whole: Arc<dyn Send + Sync>, start: NonNull<u8>, length: usize) -> Self {
-        Self { start, length, home: Home::Within { _whole: whole } }
+    pub(crate) unsafe fn within(whole: Whole, start: NonNull<u8>, length: usize) -> Self {
+        Self { start, length, home: Home::Within { _whole: Some(whole) } }
     }
 
     /// Cuts it into buffers of these `spans`. Its memory stays until the last of them is dropped.
@@ -55,12 +57,13 @@ impl Buffer {
     /// Unless the spans ascend, do not overlap, and lie within the buffer.
     #[doc(hidden)]
     pub fn split(self, spans: impl Iterator<Item = Range<usize>>) -> impl Iterator<Item = Self> {
-        let (whole, mut end) = (Arc::new(self), 0);
+        let (start, length, mut end) = (self.start, self.length, 0);
+        let whole: Whole = Arc::new(Box::new(self));
         spans.map(move |span| {
-            assert!(end <= span.start && span.start <= span.end && span.end <= whole.length);
+            assert!(end <= span.start && span.start <= span.end && span.end <= length);
             end = span.end;
             // SAFETY: the span lies within `whole`, which is not used again, and apart from every earlier one.
-            unsafe { Self::within(whole.clone(), whole.start.add(span.start), span.len()) }
+            unsafe { Self::within(whole.clone(), start.add(span.start), span.len()) }
         })
     }
 
@@ -78,8 +81,12 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Home::Chunk(chunk, Some(pool)) = mem::replace(&mut self.home, Home::Nothing) {
-            pool.take_back(chunk);
+        if let Home::Chunk(size, pool) = &self.home {
+            // SAFETY: these are the parts that `of_chunk` took, and they are not used again.
+            let chunk = unsafe { Chunk::from_parts(self.start, *size) };
+            if let Some(pool) = pool {
+                pool.take_back(chunk);
+            }
         }
     }
 }

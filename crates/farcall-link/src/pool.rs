@@ -5,6 +5,9 @@
 //! 3. Taking and returning never wait long for the pool's lock: a forked child may find it held for good.
 
 use std::alloc::{self, Layout};
+use std::hint;
+use std::mem::ManuallyDrop;
+use std::num::NonZero;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -26,7 +29,7 @@ const HEAD_GROWTH: usize = 32;
 
 /// Zeroed or previously filled memory, aligned for any element type.
 pub(crate) struct Chunk {
-    pub start: NonNull<u8>,
+    start: NonNull<u8>,
     size: usize,
 }
 
@@ -36,6 +39,19 @@ unsafe impl Send for Chunk {}
 unsafe impl Sync for Chunk {}
 
 impl Chunk {
+    /// Its start and size. An empty one has a byte, as its [`layout`](Self::layout) does.
+    pub fn into_parts(self) -> (NonNull<u8>, NonZero<usize>) {
+        let chunk = ManuallyDrop::new(self);
+        (chunk.start, NonZero::new(chunk.size).unwrap_or(NonZero::<usize>::MIN))
+    }
+
+    /// # Safety
+    ///
+    /// They must come from [`into_parts`](Self::into_parts), and be given only once.
+    pub unsafe fn from_parts(start: NonNull<u8>, size: NonZero<usize>) -> Self {
+        Self { start, size: size.get() }
+    }
+
     /// torch aligns its own tensors to 64 bytes; 16 serves every element type, and is malloc's fast path.
     fn layout(size: usize) -> Layout {
         Layout::from_size_align(size.max(1), if size <= SMALL { 16 } else { 64 }).expect("the size is below MAPPED")
@@ -44,7 +60,11 @@ impl Chunk {
     fn new(size: usize) -> Option<Self> {
         if size < MAPPED {
             // SAFETY: the layout's size is not zero.
-            return NonNull::new(unsafe { alloc::alloc_zeroed(Self::layout(size)) }).map(|start| Self { start, size });
+            let start = NonNull::new(unsafe { alloc::alloc(Self::layout(size)) })?;
+            // The compiler would join the two steps into `calloc`, which does without the allocator's thread cache.
+            // SAFETY: these bytes were just allocated.
+            unsafe { hint::black_box(start).write_bytes(0, size) };
+            return Some(Self { start, size });
         }
         // Only an aligned range can have huge pages, and Linux aligns only some lengths. So more is mapped, and cut.
         let slack = if size >= HUGE_PAGE { HUGE_PAGE } else { 0 };

@@ -70,7 +70,8 @@ impl Violation {
 
 /// Appends the encoding of a control value.
 pub fn encode_into(value: &impl Serialize, bytes: &mut Vec<u8>) {
-    postcard::to_io(value, bytes).expect("protocol types always serialize, and a Vec always takes more");
+    *bytes = postcard::to_extend(value, std::mem::take(bytes))
+        .expect("protocol types always serialize, and a Vec always takes more");
 }
 
 /// Encodes a control value.

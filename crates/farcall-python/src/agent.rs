@@ -11,7 +11,7 @@ use farcall_proto::envelope::{Format, GATHER, Op};
 use farcall_proto::gather::Ticket;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString, PyTuple};
+use pyo3::types::{PyDict, PyInt, PyString, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};
 
 use crate::autograd::{self, PyContext};
@@ -204,7 +204,9 @@ impl PyAgent {
         let named;
         let target = if let Ok(name) = to.cast::<PyString>() {
             Target::Name(name.to_str()?)
-        } else if let Ok(name) = to.getattr(intern!(py, "name")).and_then(|name| Ok(name.cast_into::<PyString>()?)) {
+        } else if !to.is_exact_instance_of::<PyInt>()
+            && let Ok(name) = to.getattr(intern!(py, "name")).and_then(|name| Ok(name.cast_into::<PyString>()?))
+        {
             named = name;
             Target::Name(named.to_str()?)
         } else {

@@ -4,7 +4,7 @@
 //! when the core is wanted: the poller yields, and stops for a while if a yield costs it a time slice.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::thread;
 use std::time::Duration;
 
@@ -15,8 +15,12 @@ pub(super) const QUIET: Duration = Duration::from_micros(200);
 /// The same, after a sleep that this would have saved. The steps of a small backward pass are that far
 /// apart, and it takes a third less time.
 const QUIET_IF_NEAR: Duration = Duration::from_micros(800);
-/// A yield takes as long as a dozen polls of memory, and a message that comes meanwhile waits for it.
-const POLLS_PER_YIELD: u32 = 16;
+/// A yield takes as long as a dozen polls of memory, and a message that comes meanwhile waits for it. So yields are
+/// rare while nobody takes the core, and frequent once somebody has.
+const MOST_POLLS_PER_YIELD: u32 = 128;
+const FEWEST_POLLS_PER_YIELD: u32 = 2;
+/// A yield this long has let another thread run.
+const TAKEN: Duration = Duration::from_nanos(2500);
 /// A yield this long went to a thread that computes. Sleepers preempt such a thread, and yielders do not.
 const LOST_SLICE: Duration = Duration::from_millis(1);
 const RESPITE: Duration = Duration::from_millis(20);
@@ -28,6 +32,7 @@ pub(super) struct History {
     /// When the quiet began that last sent a poller to sleep, or zero.
     slept_on: AtomicU64,
     near: AtomicBool,
+    polls_per_yield: AtomicU32,
 }
 
 impl Scheduler {
@@ -60,11 +65,14 @@ impl<'a> Spin<'a> {
             return true;
         }
         self.polls += 1;
-        if !self.polls.is_multiple_of(POLLS_PER_YIELD) && !self.links.has_sockets() {
+        let history = &self.scheduler.spins;
+        let polls_per_yield = history.polls_per_yield.load(Relaxed).max(FEWEST_POLLS_PER_YIELD);
+        if self.polls < polls_per_yield && !self.links.has_sockets() {
             std::hint::spin_loop();
             return true;
         }
-        let (now, history) = (self.scheduler.local.age(), &self.scheduler.spins);
+        self.polls = 0;
+        let now = self.scheduler.local.age();
         let since = *self.quiet_since.get_or_insert(now);
         if Duration::from_nanos(now - since) >= if history.near.load(Relaxed) { QUIET_IF_NEAR } else { QUIET } {
             history.slept_on.store(since, Relaxed);
@@ -75,7 +83,10 @@ impl<'a> Spin<'a> {
         }
         thread::yield_now();
         let back = self.scheduler.local.age();
-        if Duration::from_nanos(back - now) >= LOST_SLICE {
+        let away = Duration::from_nanos(back - now);
+        let next = if away < TAKEN { MOST_POLLS_PER_YIELD.min(2 * polls_per_yield) } else { polls_per_yield / 4 };
+        history.polls_per_yield.store(next, Relaxed);
+        if away >= LOST_SLICE {
             history.crowded_until.store(back + RESPITE.as_nanos() as u64, Relaxed);
         }
         true

@@ -65,7 +65,7 @@ impl View {
         let start = mapping.start;
         // SAFETY: the mapping is new and private, and the file cannot shrink. Its keeper writes only the parts that
         // it has not handed out.
-        Ok(unsafe { Buffer::within(Arc::new(mapping), start, self.size as usize) })
+        Ok(unsafe { Buffer::within(Arc::new(Box::new(mapping)), start, self.size as usize) })
     }
 
     /// Makes the lock outlast this view and its buffers, in this process only.

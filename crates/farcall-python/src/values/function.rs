@@ -17,6 +17,12 @@ pub fn loaded<'py>(module: &Bound<'py, PyString>) -> Option<Bound<'py, PyAny>> {
     modules.get_item(module).ok()?
 }
 
+/// `getattr`. For a name that is not interned, that takes several times as long as a look in a module's own dict.
+fn member<'py>(outer: &Bound<'py, PyAny>, name: &Bound<'py, PyString>) -> PyResult<Bound<'py, PyAny>> {
+    let own = outer.cast_exact::<PyModule>().ok().and_then(|module| module.dict().get_item(name).ok()?);
+    own.map_or_else(|| outer.getattr(name), Ok)
+}
+
 /// The name of the module in which `to` will find this very function as `name`, if there is one.
 pub fn home_of<'py>(
     function: &Bound<'py, PyAny>,
@@ -32,7 +38,7 @@ pub fn home_of<'py>(
     };
     let name = PyString::new(py, name);
     let is_there =
-        loaded(&module).and_then(|module| module.getattr(&name).ok()).is_some_and(|found| found.is(function));
+        loaded(&module).and_then(|module| member(&module, &name).ok()).is_some_and(|found| found.is(function));
     if !is_there || is_registered_by_value(py, module.to_str()?)? {
         return Ok(None);
     }
@@ -57,7 +63,7 @@ pub fn find_global<'py>(module: &Bound<'py, PyString>, path: &str) -> PyResult<B
         false => loaded(module).filter(|module| !is_loading(module)),
     };
     let module = ready.map_or_else(|| hooks(py).import_module.bind(py).call1((module,)), Ok)?;
-    path.split('.').try_fold(module, |outer, name| outer.getattr(name))
+    path.split('.').try_fold(module, |outer, name| member(&outer, &PyString::new(py, name)))
 }
 
 /// Whether another message is importing from the package of `module`, which may have loaded before its package has.
