@@ -125,6 +125,19 @@ def test_two_hosts_that_only_relay_do_not_lose_each_other_to_a_long_cut(cluster,
     shut_down(*workers)
 
 
+def test_in_a_dynamic_group_a_host_that_has_relayed_is_still_lost_when_it_falls_silent(cluster, monkeypatch):
+    monkeypatch.setenv("FARCALL_PEER_TIMEOUT", "4")
+    hosts = cluster.hosts(3)
+    owner, first, second = cluster.group(3, hosts=hosts, dynamic=True)
+    owner.do(hand_out, ["w1", "w2"], SIZE)
+    throttle(hosts[0])
+    start_in_turn([first, second])
+    release(hosts[0])
+    second.do(finish_reading)
+    hosts[2].isolate()
+    until(lambda: "lost w2" in first.output())
+
+
 def test_an_owner_that_leaves_gracefully_waits_for_the_reads_that_have_begun(cluster):
     hosts = cluster.hosts(3)
     owner, first, second = cluster.group(3, hosts=hosts, dynamic=True)

@@ -213,6 +213,10 @@ impl Members {
         let snapshot = if let Some(Standing::Joining(_)) = standing { roster.snapshot(true) } else { None };
         let peer = self.network.add_member(card);
         if is_new {
+            // One that joins a running group links to every member, and they count on that to see its death.
+            if !roster.is_forming() {
+                peer.note_need();
+            }
             self.welcome(&peer);
         }
         drop(roster);

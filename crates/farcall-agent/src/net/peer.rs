@@ -128,7 +128,8 @@ impl Peer {
         if envelope.is_relayed() { self.has_relayed.store(true, SeqCst) } else { self.note_need() }
     }
 
-    pub(super) fn note_need(&self) {
+    /// Sees to it that its silence loses it.
+    pub fn note_need(&self) {
         if !self.is_needed.load(SeqCst) {
             self.is_needed.store(true, SeqCst);
         }
