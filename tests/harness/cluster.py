@@ -54,7 +54,9 @@ class Cluster:
                 worker.kill()
             for worker in self._workers:
                 if output := worker.output():
-                    print(f"--- output of {worker.name} (pid {worker.pid}) ---\n{output[-8000:]}")
+                    # The report of a crash has its cause first, and a traceback has it last.
+                    shown = output if len(output) <= 16000 else f"{output[:8000]}\n[...]\n{output[-8000:]}"
+                    print(f"--- output of {worker.name} (pid {worker.pid}) ---\n{shown}")
 
     def new_address(self, address="127.0.0.1"):
         """Choose a free port, at which the processes started from now on meet, and give it."""
