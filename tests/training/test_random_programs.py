@@ -27,6 +27,8 @@ ZERO = torch.zeros((), dtype=torch.float64, requires_grad=True)
 hook_counts = {}
 # For each program, the weights of its run in one process.
 twins = {}
+# For each program, the loss and the gradients of that run.
+expected = {}
 
 
 class Runner:
@@ -195,23 +197,28 @@ def report(program, context):
     return [found.get(weight) for weight in own], hook_counts.pop((program, True), [])
 
 
-def compare(program):
-    rank = rpc.get_worker_info().id
+def input_and_loss(program, distributed):
     x = torch.tensor([0.5, -1, 2], dtype=torch.float64, requires_grad=True)
+    outputs = run(program, distributed, rpc.get_worker_info().id, (), [x, x.cos()])
+    return x, sum(output.sum() for output in outputs) + x.sum()
 
-    def loss(distributed):
-        return sum(output.sum() for output in run(program, distributed, rank, (), [x, x.cos()])) + x.sum()
 
-    twins[program] = copy.deepcopy(WEIGHTS)
-    expected_loss = loss(False)
-    expected_loss.backward()
-    expected = [x.grad, *(weight.grad for row in twins.pop(program) for weight in row)]
+def run_in_one_process(programs):
+    """Note what the programs should give. One thread does it while nothing else runs, so no race can touch that."""
+    for program in programs:
+        twins[program] = copy.deepcopy(WEIGHTS)
+        x, loss = input_and_loss(program, distributed=False)
+        loss.backward()
+        expected[program] = [loss, x.grad, *(weight.grad for row in twins.pop(program) for weight in row)]
+
+
+def compare(program):
     with dist_autograd.context() as context:
-        found_loss = loss(True)
-        dist_autograd.backward(context, [found_loss])
+        x, loss = input_and_loss(program, distributed=True)
+        dist_autograd.backward(context, [loss])
         reports = [rpc.rpc_sync(to, report, (program, context)) for to in range(WORKERS)]
         found = [dist_autograd.get_gradients(context)[x], *(g for gradients, _ in reports for g in gradients)]
-    torch.testing.assert_close([found_loss, *found], [expected_loss, *expected], msg=lambda m: f"{program}: {m}")
+    torch.testing.assert_close([loss, *found], expected.pop(program), msg=lambda m: f"{program}: {m}")
     hooks = Counter(name for _, names in reports for name in names)
     assert hooks == Counter(hook_counts.pop((program, False))), program
     return sum(gradient is None for gradient in found), hooks.total()
@@ -227,8 +234,9 @@ def compare_concurrently(programs):
 @pytest.mark.parametrize("count", [60, pytest.param(900, marks=pytest.mark.slow)])
 def test_random_programs_in_concurrent_contexts_match_local_autograd(cluster, transport, count):
     workers = cluster.group(WORKERS, transport=transport, rpc_timeout=20)
-    for rank, worker in enumerate(workers):
-        worker.start(compare_concurrently, range(rank, count, WORKERS))
-    for worker in workers:
-        worker.result(timeout=200)
+    for step in (run_in_one_process, compare_concurrently):
+        for rank, worker in enumerate(workers):
+            worker.start(step, range(rank, count, WORKERS))
+        for worker in workers:
+            worker.result(timeout=200)
     shut_down(*workers)
