@@ -21,12 +21,12 @@ demo: build
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Installing torch takes minutes of one core, so Rust is checked meanwhile.
+# Installing torch and linking the release build each take minutes of one core, so Rust is checked meanwhile.
 test: $(BIN)/python
-	$(MAKE) .venv/installed & installing=$$!; \
+	$(MAKE) lint-python build & building=$$!; \
 		$(MAKE) lint-rust test-rust test-loom; checked=$$?; \
-		wait $$installing && exit $$checked
-	$(MAKE) lint-python test-python test-cudasim conformance
+		wait $$building && exit $$checked
+	$(MAKE) test-python test-cudasim conformance
 
 test-rust:
 	cargo test --locked --workspace --exclude farcall-python
