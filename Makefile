@@ -35,8 +35,9 @@ test-rust:
 test-loom:
 	RUSTFLAGS="--cfg loom" cargo test --locked --target-dir target/loom -p farcall-link --lib ring
 
+# Many tests wait, so a third process keeps two cores busy.
 test-python: build
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test-cudasim: build
 	tests/cudasim/run pytest --numprocesses 2 -m gpu tests/gpu tests/channels

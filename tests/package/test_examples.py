@@ -27,6 +27,7 @@ def test_the_parameter_server_learns_the_digits(cluster):
     check_digits_were_learned(cluster.run(*FARCALL_RUN, "python", EXAMPLES / "parameter_server.py"))
 
 
+@pytest.mark.slow
 def test_the_parameter_server_runs_under_torchrun(cluster):
     port = os.environ["MASTER_PORT"]
     torchrun = ["torchrun", "--nproc-per-node=3", "--master-addr=127.0.0.1", f"--master-port={port}"]
