@@ -132,11 +132,13 @@ def old_reference():
 
 def backward_pass():
     leaf, factors = torch.ones(64, requires_grad=True), [random.randint(2, 9) for _ in range(2)]
+    route = [anyone(), anyone()]
     with autograd.context() as context:
-        output = rpc.rpc_sync(anyone(), scale, (ticket(), leaf, factors, [anyone()]), timeout=NEVER)
+        output = rpc.rpc_sync(route[0], scale, (ticket(), leaf, factors, route[1:]), timeout=NEVER)
         autograd.backward(context, [output.sum()])
         gradient = autograd.get_gradients(context).get(leaf)
-    assert gradient is not None and gradient.eq(factors[0] * factors[1]).all(), "a pass gave a wrong gradient"
+    assert gradient is not None, f"a pass through {route} gave no gradient"
+    assert gradient.eq(factors[0] * factors[1]).all(), f"a pass through {route} gave {gradient} for {factors}"
 
 
 def work(index):

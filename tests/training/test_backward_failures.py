@@ -6,7 +6,7 @@ import torch.distributed.autograd as dist_autograd
 from torch.distributed import rpc
 
 import farcall
-from harness import post, shut_down, stall, until, wait_for
+from harness import post, shut_down, stall, status, until, wait_for
 
 
 def leaf():
@@ -146,3 +146,42 @@ def test_a_context_is_released_on_a_worker_that_its_creator_never_called(cluster
     workers[victim].kill()
     post("resume")
     wait_until_released(workers[2:])
+
+
+def has_lost(name):
+    try:
+        rpc.rpc_sync(name, abs, (1,))
+    except farcall.rpc.WorkerLostError:
+        return True
+    return False
+
+
+def double_on(to, x):
+    return rpc.rpc_sync(to, torch.mul, (x, 2))
+
+
+def double_and_fetch(to, x):
+    return rpc.remote(to, torch.mul, (x, 2)).to_here()
+
+
+def double_by_way_of(to, x):
+    return rpc.rpc_sync(to, double_on, ("w1", x))
+
+
+@pytest.mark.parametrize("route", [double_on, double_and_fetch, double_by_way_of])
+def test_a_pass_through_a_worker_that_has_lost_the_contexts_creator_raises(cluster, route):
+    hosts = cluster.hosts(3)
+    creator, _, last = cluster.group(3, hosts=hosts, peer_timeout=2)
+    assert not last.do(has_lost, "w0")
+    hosts[2].drop(f"ip saddr {hosts[0].address}")
+    assert last.do(has_lost, "w0")
+
+    @creator.do
+    def _():
+        with dist_autograd.context() as context:
+            output = rpc.rpc_sync("w1", route, ("w2", leaf()))
+            assert output.tolist() == [2, 2]
+            with pytest.raises(RuntimeError, match=r"w2 has lost w0|worker w2 is lost"):
+                dist_autograd.backward(context, [output.sum()])
+
+    assert last.do(status)["contexts"] == 0

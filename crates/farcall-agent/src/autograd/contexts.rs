@@ -1,8 +1,8 @@
 //! The autograd contexts that are open here, and the clock that orders their messages.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use farcall_proto::WorkerId;
@@ -25,6 +25,7 @@ const MOST_EARLY: usize = 1 << 20;
 /// One worker's part of an autograd context.
 pub struct Context {
     id: ContextId,
+    is_orphan: AtomicBool,
     callees: Mutex<BTreeSet<u32>>,
     /// Gradients that have come before the leader's word of their pass.
     early: Mutex<Vec<(PassId, Gradients)>>,
@@ -36,8 +37,19 @@ pub struct Context {
 
 impl Context {
     fn new(id: ContextId) -> Arc<Self> {
-        let (callees, early, lineage, state) = Default::default();
-        Arc::new(Self { id, callees, early, lineage, state })
+        let (is_orphan, callees, early, lineage, state) = Default::default();
+        Arc::new(Self { id, is_orphan, callees, early, lineage, state })
+    }
+
+    /// Whether this worker has lost the creator, and so keeps the context only for the calls that run in it. They are
+    /// still recorded, so that a pass which needs them comes here and fails, rather than stop short.
+    pub fn is_orphan(&self) -> bool {
+        self.is_orphan.load(Relaxed)
+    }
+
+    fn orphaned(self: Arc<Self>) -> Arc<Self> {
+        self.is_orphan.store(true, Relaxed);
+        self
     }
 
     /// The context's number and creator.
@@ -123,7 +135,8 @@ impl ContextTable {
     /// The context that a message carries. It is made here only if the message `enters` it.
     pub fn meet(&self, id: ContextId, enters: bool) -> Option<Arc<Context>> {
         let creator = self.network.peer(id.creator);
-        self.update(|machine| match enters && !creator.is_gone() {
+        self.update(|machine| match enters {
+            true if creator.is_gone() => Some(Context::new(id).orphaned()),
             true => machine.meet(id, || Context::new(id)).cloned(),
             false => machine.get(id.number).cloned(),
         })
@@ -137,7 +150,9 @@ impl ContextTable {
 
     /// Drops the contexts of the workers that are `lost`.
     pub fn lose(&self, lost: impl Fn(WorkerId) -> bool) {
-        for ended in self.update(|machine| machine.lose(lost)) {
+        // Marked under the lock, so that whoever misses one in the table sees that it is an orphan.
+        let orphans: Vec<_> = self.update(|machine| machine.lose(lost).into_iter().map(Context::orphaned).collect());
+        for ended in orphans {
             self.scheduler.discard(ended);
         }
     }

@@ -158,6 +158,12 @@ impl Passes {
         let name = self.local.name();
         let ended = || Fault::new(FaultKind::Agent, format!("the backward pass or its context has ended on {name}"));
         let Share { pass, graph } = self.shares.lock().get(&id).cloned().ok_or_else(ended)?;
+        if pass.context().is_orphan() {
+            let creator = self.network.peer(pass.context().id().creator).name();
+            let text =
+                format!("{name} has lost {creator}, which opened the autograd context, and has dropped its part");
+            return Err(Fault::new(FaultKind::Agent, text));
+        }
         let graph = graph.map_or_else(|| self.local.runtime.graph(&pass), Ok)?;
         self.shares.lock().get_mut(&id).ok_or_else(ended)?.graph = Some(graph.clone());
         Ok((pass, graph))

@@ -67,7 +67,9 @@ impl Recording {
             let all: Vec<_> = tensors.iter().map(|sent| &sent.tensor).collect();
             notes.aliases = hooks(py).find_aliases.call1(py, (all,))?.extract(py)?;
         }
-        if let Some(recorder) = self.recorder.filter(|_| self.direction == Direction::Reply) {
+        // An orphan does not know all that it has received.
+        let can_tell = self.direction == Direction::Reply && !self.context.context.is_orphan();
+        if let Some(recorder) = self.recorder.filter(|_| can_tell) {
             notes.lineage = tell(recorder.bind(py), &self.context.context, to)?;
         }
         Ok(())
