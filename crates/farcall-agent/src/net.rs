@@ -253,6 +253,14 @@ impl Network {
         self.tell(&self.peer(to), control, urgency);
     }
 
+    /// Tells `peer` at once how far its messages have been read.
+    pub fn acknowledge(&self, peer: &Arc<Peer>) {
+        peer.outbox.session().acknowledge();
+        if peer.is_linked() {
+            self.flush(peer, Urgency::Now);
+        }
+    }
+
     /// Hands over a message that needs no link.
     pub fn deliver_to_self(&self, me: &Arc<Peer>, delivery: Delivery) -> Result<(), Error> {
         let upcalls = self.upcalls.upgrade().ok_or(Error::Stopped)?;

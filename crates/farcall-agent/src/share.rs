@@ -138,6 +138,7 @@ impl Snapshots {
             match effect {
                 Effect::Send(to, note) => self.network.tell_worker(to, Control::Share(note.into()), Urgency::Now),
                 Effect::Piece(to, key, piece, memory) => self.send_piece(to, key, piece, &memory),
+                Effect::Acknowledge(source) => self.network.acknowledge(&self.network.peer(source)),
                 Effect::Reach(worker) => {
                     if let Some(is_linked) = self.network.try_link(&self.network.peer(worker)) {
                         self.reached(worker, is_linked);

@@ -341,6 +341,11 @@ impl<P: Bytes> Session<P> {
         self.output.acknowledge(progress.acknowledged)
     }
 
+    /// Has what was read acknowledged, even if there is nothing to send.
+    pub fn acknowledge(&mut self) {
+        self.output.must_report |= matches!(self.contact.phase, Phase::Linked { resumable: true, .. });
+    }
+
     /// Opens one of the peer's calls. Fails if the caller has ignored its window.
     pub fn open_call(&mut self, call: u64, charge: Option<(WindowId, Credit)>) -> Result<(), Violation> {
         self.input.arrive(call, charge)

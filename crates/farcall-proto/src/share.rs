@@ -91,6 +91,9 @@ pub enum Effect<M> {
     Send(WorkerId, Note),
     /// Send the piece with this index, which lies in this memory.
     Piece(WorkerId, RefKey, u32, M),
+    /// Acknowledge what has come from this source. Until then it keeps its memory to send the last pieces again, and
+    /// would have to fill fresh pages for the next snapshot.
+    Acknowledge(WorkerId),
     /// Try to link to this worker, without losing it if that fails, and then call [`Sharing::reached`].
     Reach(WorkerId),
     /// The read with this number has ended.

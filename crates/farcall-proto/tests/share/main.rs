@@ -46,6 +46,13 @@ fn a_few_hosts_form_a_chain_and_take_little_more_than_one() {
 }
 
 #[test]
+fn no_source_is_left_to_keep_its_last_pieces() {
+    let mut world = fan_out(100, 1, 32);
+    end_of(&mut world);
+    assert_eq!(world.unacknowledged, [].into());
+}
+
+#[test]
 fn any_number_of_hosts_take_two_transfers_and_a_delay_that_grows_with_its_logarithm() {
     for (hosts, pieces) in [(100_u32, 1), (1000, 1), (1000, 4), (1000, 32), (100, 128), (1000, 128), (1000, 512)] {
         let time = end_of(&mut fan_out(hosts, 1, pieces));

@@ -65,6 +65,8 @@ pub struct World {
     /// The pieces that each worker has been sent, with repeats.
     pub received: BTreeMap<u32, Vec<u32>>,
     pub sent: BTreeMap<u32, u64>,
+    /// Each source and receiver of pieces, if the receiver has said nothing to the source since.
+    pub unacknowledged: BTreeSet<(u32, u32)>,
     /// Workers that no other keeper can reach.
     pub walled: BTreeSet<u32>,
     /// Workers that can map no other's memory.
@@ -158,6 +160,7 @@ impl World {
             Note(from, to, note) => self.act(to, |machine| machine.receive(id(from), note).unwrap()),
             Piece(from, to, piece, tag) => {
                 self.received.entry(to).or_default().push(piece);
+                self.unacknowledged.insert((from, to));
                 let mut bytes = std::mem::take(&mut self.piece);
                 bytes[..8].copy_from_slice(&tag.to_le_bytes());
                 self.act(to, |machine| machine.take_piece(id(from), KEY, piece, Ok(&bytes)).unwrap());
@@ -225,10 +228,12 @@ impl World {
         for effect in machine.effects() {
             match effect {
                 Effect::Send(to, note) => {
+                    self.unacknowledged.remove(&(to.rank, rank));
                     let late = self.jitter.mul_f64(self.rng.as_mut().unwrap().f64());
                     self.plan(LATENCY + late, Event::Note(rank, to.rank, note));
                 }
                 Effect::Piece(to, _, piece, memory) => self.queue(rank, to.rank, piece, memory),
+                Effect::Acknowledge(source) => drop(self.unacknowledged.remove(&(source.rank, rank))),
                 Effect::Reach(source) => {
                     let is_linked = self.is_running(source.rank) && !self.walled.contains(&source.rank);
                     let delay = if self.is_running(source.rank) { 6 * LATENCY } else { STALL };

@@ -110,6 +110,10 @@ impl<H: Host> Sharing<H> {
             unasked.remove(piece);
         }
         if order.missing.is_empty() {
+            // The owner gets a note, which acknowledges too.
+            if let Some(source) = order.source.filter(|source| source.worker != key.owner) {
+                self.effects.push(Effect::Acknowledge(source.worker));
+            }
             copy.orders.remove(&number);
             self.send(key.owner, Note::Done { id: key.id, order: number });
         } else {
