@@ -95,6 +95,7 @@ pub(crate) fn make_card(config: &Config, incarnation: u64, listeners: &Listeners
         devices: config.devices.clone(),
         device_maps: config.device_maps.clone(),
         definitions: Definitions::of(&config.definitions),
+        is_python: config.is_python,
     }
 }
 

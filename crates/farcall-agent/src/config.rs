@@ -184,6 +184,8 @@ pub struct Config {
     pub device_maps: BTreeMap<String, Vec<(Device, Device)>>,
     /// The names that the program has defined, which peers may then send in place of code.
     pub definitions: Vec<String>,
+    /// Whether the runtime is Python's.
+    pub is_python: bool,
     /// What the environment can set.
     pub settings: Settings,
 }
@@ -202,6 +204,7 @@ impl Config {
             devices: Vec::new(),
             device_maps: BTreeMap::new(),
             definitions: Vec::new(),
+            is_python: false,
             settings,
         }
     }

@@ -34,6 +34,8 @@ pub struct Card {
     pub device_maps: BTreeMap<String, Vec<(Device, Device)>>,
     /// Some of the names that its program had defined when it joined.
     pub definitions: Definitions,
+    /// Whether it is a Python worker, and so can run what is sent as a pickle.
+    pub is_python: bool,
 }
 
 /// A set of names, as their hashes. About one absent name in ten million seems to be in it.

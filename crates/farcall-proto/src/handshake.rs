@@ -196,8 +196,8 @@ impl Secret {
 /// ask whether that worker is still there.
 pub fn foreign_card(sealed: &[u8]) -> Option<Card> {
     let (_seal, bytes): (Proof, &[u8]) = decode(sealed.get(PREAMBLE..)?, "card").ok()?;
-    // Version 1 has no `definitions`, for which the zero stands.
-    decode(&[bytes, &[0]].concat(), "card").ok()
+    // Version 1 lacks the last two fields, for which the zeros stand.
+    decode(&[bytes, &[0, 0]].concat(), "card").ok()
 }
 
 /// What both ends know once the challenge has been sent.

@@ -314,6 +314,11 @@ impl PyAgent {
         Ok(self.0.members().iter().map(|card| worker_of(card)).collect())
     }
 
+    /// The names of the live members that run Python.
+    fn python_members(&self) -> Vec<String> {
+        self.0.members().iter().filter(|card| card.is_python).map(|card| card.name.clone()).collect()
+    }
+
     /// Has `observer(name, rank, kind, cause)` called after each change in the group.
     fn observe(&self, py: Python<'_>, observer: Py<PyAny>) -> PyResult<()> {
         self.0.observe(move |Event { card, change }| {

@@ -66,7 +66,7 @@ impl Options {
         }
         config.devices = parse_devices(&self.devices)?;
         config.device_maps = parse_device_maps(self.device_maps)?;
-        config.definitions = self.definitions;
+        (config.definitions, config.is_python) = (self.definitions, true);
         naming::forget_answers();
         Ok(config)
     }

@@ -17,5 +17,6 @@ pub fn card(id: WorkerId, size: Option<u32>) -> Card {
         devices: Vec::new(),
         device_maps: Default::default(),
         definitions: Definitions::of(&["main".into()]),
+        is_python: true,
     }
 }

@@ -169,9 +169,9 @@ fn a_step_of_version_1_is_refused_with_both_versions() {
 
 #[test]
 fn a_card_of_version_1_can_still_be_read() {
-    let card = Card { definitions: Definitions::default(), ..common::card(WORKER, None) };
+    let card = Card { definitions: Definitions::default(), is_python: false, ..common::card(WORKER, None) };
     let (seal, bytes) = ([0_u8; 32], encode(&card));
-    let without_definitions = &bytes[..bytes.len() - 1];
-    let sealed = [&b"farcall\0\x01\0\0\0\0\0"[..], &encode(&(seal, without_definitions))].concat();
+    let of_version_1 = &bytes[..bytes.len() - 2];
+    let sealed = [&b"farcall\0\x01\0\0\0\0\0"[..], &encode(&(seal, of_version_1))].concat();
     assert_eq!(handshake::foreign_card(&sealed), Some(card));
 }
