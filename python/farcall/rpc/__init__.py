@@ -10,6 +10,7 @@ from farcall._calling.waiting import as_completed, collect_all, wait_all
 from farcall.rpc import backend_registry, functions
 from farcall.rpc._agent import RpcAgent
 from farcall.rpc._backends import LocalRpcBackendOptions
+from farcall.rpc._executor import Executor
 from farcall.rpc._group import (
     MembershipEvent,
     all_gather,
@@ -37,6 +38,7 @@ __all__ = [
     "BackendType",
     "CallCancelledError",
     "CallTimeoutError",
+    "Executor",
     "Future",
     "LinkInfo",
     "LocalRpcBackendOptions",
