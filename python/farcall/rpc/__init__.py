@@ -9,6 +9,7 @@ from farcall._calling.sharing import share
 from farcall._calling.waiting import as_completed, collect_all, wait_all
 from farcall.rpc import backend_registry, functions
 from farcall.rpc._agent import RpcAgent
+from farcall.rpc._arrivals import wait_for_workers
 from farcall.rpc._backends import LocalRpcBackendOptions
 from farcall.rpc._executor import Executor
 from farcall.rpc._group import (
@@ -78,4 +79,5 @@ __all__ = [
     "shutdown",
     "use_pickler",
     "wait_all",
+    "wait_for_workers",
 ]
