@@ -8,7 +8,7 @@ import argparse
 from collections.abc import Sequence
 
 import farcall
-from farcall.cli import run, status
+from farcall.cli import run, status, worker
 
 __all__ = ["main"]
 
@@ -20,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subcommands = parser.add_subparsers(title="commands", required=True)
     run.add_parser(subcommands)
     status.add_parser(subcommands)
+    worker.add_parser(subcommands)
     arguments = parser.parse_args(argv)
     exit_status: int = arguments.execute(arguments)
     return exit_status

@@ -1,0 +1,110 @@
+"""What the child of `farcall worker` does: it joins, serves until a signal, finishes its calls and leaves."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import queue
+import signal
+import sys
+import time
+import types
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import farcall
+
+if TYPE_CHECKING:
+    from farcall import _native
+
+__all__ = ["CANNOT_JOIN", "GRACE_SECONDS", "STOP_SIGNALS", "say", "serve"]
+
+CANNOT_JOIN = 1
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+# For the calls in flight. torchrun and Kubernetes kill a process 30 s after they have asked it to stop.
+GRACE_SECONDS = 20
+# How soon it is noticed that a call has shut this worker down, and that the last call has ended.
+_SERVING_POLL_SECONDS = 0.5
+_LEAVING_POLL_SECONDS = 0.005
+
+
+def say(text: str) -> None:
+    # A closed terminal or pipe must not end the worker. One write keeps the lines of several workers apart.
+    with suppress(OSError):
+        sys.stderr.write(f"farcall worker: {text}\n")
+        sys.stderr.flush()
+
+
+def serve(name: str, is_dynamic: bool, note_joined: Callable[[], None]) -> int:
+    """Returns the exit status. Until it has joined there is nothing to finish, and a signal simply ends the process."""
+    _prepare_interpreter()
+    try:
+        farcall.rpc.init_rpc(name)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        say(f"{name} cannot join: {error}")
+        return CANNOT_JOIN
+    from farcall._base import this_worker  # It needs torch.
+
+    agent = this_worker.native()
+    signals = _catch_stop_signals()
+    note_joined()
+    say(f"{name} is serving in process {os.getpid()}")
+    while not agent.is_stopped:
+        with suppress(queue.Empty):
+            signals.get(timeout=_SERVING_POLL_SECONDS)
+            _leave(name, agent, is_dynamic)
+    return 0
+
+
+def _prepare_interpreter() -> None:
+    # A caller's function goes by name if `__main__` has that name here, and the command's own has `main`.
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    # As under `python -m farcall`, so that the modules beside a caller's script can be found.
+    if not sys.flags.safe_path and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A worker that is killed flushes nothing.
+        sys.stdout.reconfigure(line_buffering=True)
+
+
+def _catch_stop_signals() -> queue.SimpleQueue[int]:
+    # Unlike an Event, this queue may be used by a handler that has interrupted a wait for it.
+    signals: queue.SimpleQueue[int] = queue.SimpleQueue()
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda received, _: signals.put(received))
+    os.register_at_fork(after_in_child=_restore_stop_signals)
+    return signals
+
+
+def _restore_stop_signals() -> None:
+    """A process that a call forks, as a DataLoader does, must stay one that can be terminated."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _leave(name: str, agent: _native.Agent, is_dynamic: bool) -> None:
+    say(f"{name} is leaving")
+    try:
+        if is_dynamic:
+            farcall.rpc.shutdown(timeout=GRACE_SECONDS)
+        else:
+            # A graceful shutdown would wait for the rest of the group, which may serve on.
+            _wait_until_idle(agent)
+    except (farcall.rpc.CallTimeoutError, TimeoutError):
+        say(f"{name} gives up the calls that have not ended in {GRACE_SECONDS} s")
+    if not agent.is_stopped:
+        farcall.rpc.shutdown(graceful=False)
+
+
+def _wait_until_idle(agent: _native.Agent) -> None:
+    end = time.monotonic() + GRACE_SECONDS
+    while True:
+        status = json.loads(agent.status())
+        has_unsent_bytes = any(link["backlog"] for link in status["links"])
+        if not status["unanswered"] and not has_unsent_bytes:
+            return
+        if time.monotonic() > end:
+            raise TimeoutError
+        time.sleep(_LEAVING_POLL_SECONDS)
