@@ -21,7 +21,9 @@ def snippets():
         text = page.read_text()
         for block in BLOCK.finditer(text):
             line = text.count("\n", 0, block.start()) + 1
-            yield pytest.param(textwrap.dedent(block[2]), id=f"{page.name}:{line}")
+            # One that starts an interpreter imports torch afresh, however it is run.
+            marks = [pytest.mark.slow] if "sys.executable" in block[2] else []
+            yield pytest.param(textwrap.dedent(block[2]), id=f"{page.name}:{line}", marks=marks)
 
 
 @pytest.fixture(params=snippets())
