@@ -9,10 +9,10 @@ from types import CoroutineType, FunctionType, MethodType, SimpleNamespace
 import torch
 
 from farcall import _native
-from farcall._base import errors, streams, thread_state
+from farcall._base import cuda_streams, errors, thread_state
 from farcall._base.unrecorded import Unrecorded, is_computed
 from farcall._calling import references
-from farcall._serving import handlers
+from farcall._serving import actors, generators, handlers
 from farcall._serving.exposed import EXPOSED
 from farcall._torch import cuda, profiler
 from farcall._torch.tensors import IS_WITHOUT_TANGENTS, from_dlpack
@@ -56,13 +56,14 @@ def connect() -> None:
             inference_mode=torch.inference_mode,
             has_cuda_started=cuda.HAS_STARTED,
             device_guard=torch.cuda.device,
-            allocate_block=streams.allocate_block,
+            allocate_block=cuda_streams.allocate_block,
             copy_block=_blocks.copy_block,
+            complete_block=cuda_streams.completed,
             download_block=partial(PlainAdapter(StagedChannel()).send, target="cpu"),
-            arrived=streams.Arrived,
-            made=streams.Made,
-            has_strayed=streams.has_strayed,
-            carry_streams=streams.carry,
+            arrived=cuda_streams.Arrived,
+            made=cuda_streams.Made,
+            has_strayed=cuda_streams.has_strayed,
+            carry_streams=cuda_streams.carry,
             running_loop=asyncio._get_running_loop,
             new_pickler=_pickling.new_pickler,
             unpickler=_importing.MessageUnpickler,
@@ -86,10 +87,17 @@ def connect() -> None:
             new_variables=contextvars.Context,
             answer_later=handlers.answer_later,
             cancel_handler=handlers.cancel_handler,
+            iterator_of=generators.iterator_of,
+            next=next,
+            close_iterator=generators.close_iterator,
+            stream_later=generators.stream_later,
+            construct=actors.construct,
+            current_actor=actors.CURRENT_ACTOR,
             is_grad_enabled=torch.is_grad_enabled,
             set_grad_enabled=torch.set_grad_enabled,
             thread_state_probes=thread_state.PROBES,
             clean_thread=thread_state.clean,
+            set_state_aside=thread_state.set_aside,
             is_profiling=profiler.IS_RUNNING,
             profiler_range=profiler.Range,
             describe_error=_exceptions.describe,

@@ -39,6 +39,7 @@ OTHERS_PRIVATE_NAMES = {
         "_getframe",
         "_make",
         "_replace",
+        "_set_running_loop",
     ),
     "_dynamic_function_reduce",
 }
@@ -86,7 +87,7 @@ def own_names():
     for file, tree in TREES.items():
         yield from file.split(".")
         for node in ast.walk(tree) if not file.startswith("_torch") else ():
-            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
                 yield node.name
             elif isinstance(getattr(node, "ctx", None), ast.Store):
                 yield getattr(node, "id", None) or getattr(node, "attr", None)

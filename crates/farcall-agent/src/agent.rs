@@ -11,8 +11,8 @@
 //! | [`Members`], [`Rendezvous`] | The roster, and the store |
 //! | [`Messenger`] | Tensors on their way through channels, and the channels' ends |
 //! | [`Caller`] | Calls in flight |
-//! | [`Snapshots`], [`Passes`] | The copies of shared values, and backward passes |
-//! | [`Callee`] | Requests that have not started |
+//! | [`Snapshots`], [`Passes`], [`Actors`] | The copies of shared values, backward passes, and actors |
+//! | [`Callee`] | Requests that have not started, and the streams that are written |
 //! | [`Leaving`] | The end of the group |
 //!
 //! The network reaches the others only through [`Upcalls`](crate::net::Upcalls), which the agent implements.
@@ -23,9 +23,9 @@
 //!
 //! 1. A peer's reader. Never two at once, so nothing that delivers a message reads a link.
 //! 2. The roster.
-//! 3. The gathers' machine, or a reference's slot.
+//! 3. The gathers' machine, a reference's slot, or an actor's instance.
 //! 4. The callee's held requests.
-//! 5. Each other table of a part: references, contexts, snapshots, passes, calls, observers, shutdown.
+//! 5. Each other table of a part: references, contexts, snapshots, passes, actors, calls, streams, observers, shutdown.
 //! 6. The messenger's transfers, or its channels' ends.
 //! 7. The scheduler's state.
 //! 8. The network's lists of peers and links.
@@ -37,6 +37,7 @@ mod api;
 mod carrier;
 mod dispatch;
 mod housekeeper;
+mod report;
 
 use std::sync::{Arc, Once, Weak};
 use std::thread::JoinHandle;
@@ -48,6 +49,7 @@ use farcall_proto::card::{Card, Definitions, check_name};
 use farcall_proto::{WorkerId, limits};
 use parking_lot::Mutex;
 
+use crate::actors::Actors;
 use crate::autograd::{ContextTable, Passes};
 use crate::call::{Callee, Caller};
 use crate::group::{Directory, Gathering, Leaving, Members, Rendezvous, group_just_left};
@@ -74,6 +76,7 @@ pub struct Agent {
     caller: Arc<Caller>,
     snapshots: Arc<Snapshots>,
     passes: Arc<Passes>,
+    actors: Arc<Actors>,
     callee: Arc<Callee>,
     leaving: Leaving,
     housekeeper: Mutex<Option<JoinHandle<()>>>,
@@ -180,7 +183,8 @@ impl Agent {
         let caller = Caller::new(&local, &scheduler, &network, &references, &messenger);
         let snapshots = Snapshots::new(&local, &scheduler, &network, &references, &messenger, &caller);
         let passes = Passes::new(&local, &scheduler, &network, &messenger, &caller);
-        let callee = Callee::new(&local, &scheduler, &network, &messenger, &caller, &passes);
+        let actors = Actors::new(&local, &scheduler, &network, &references, &messenger, &caller);
+        let callee = Callee::new(&local, &scheduler, &network, &messenger, &caller, &passes, &actors);
         let leaving = Leaving::new(&local, &scheduler, &network, &members, &references, &caller, &callee);
         Self {
             local,
@@ -195,6 +199,7 @@ impl Agent {
             caller,
             snapshots,
             passes,
+            actors,
             callee,
             leaving,
             housekeeper: Mutex::default(),
@@ -211,6 +216,8 @@ impl Agent {
         let deadline = deadline(timeout);
         let finish_work = || {
             self.leaving.await_end_of_work(deadline, || self.snapshots.is_being_read())?;
+            self.actors.stop_restarting();
+            self.leaving.close_streams(deadline)?;
             self.messenger.pairs.await_settlements(deadline)
         };
         let outcome = if graceful { finish_work() } else { Ok(()) };
@@ -230,6 +237,7 @@ impl Agent {
         }
         self.leaving.say_goodbye(finished);
 
+        self.callee.writers.shut();
         self.local.stop();
         self.join_housekeeper();
         self.network.stop();
@@ -237,6 +245,7 @@ impl Agent {
         self.network.lose_all();
         self.scheduler.stop();
 
+        self.actors.clear();
         self.references.clear();
         self.snapshots.clear();
         self.contexts.lose(|_| true);

@@ -1,13 +1,18 @@
-//! Calls, from the caller's table to the callee's reply.
+//! Calls, from the caller's table to the callee's reply. A stream is a call whose reply follows any number of items.
 
 mod callee;
 mod caller;
 mod pending;
+mod reader;
 mod responder;
+mod writer;
 
 pub use callee::Request;
 pub(crate) use callee::{Callee, Heading};
-pub(crate) use caller::Caller;
 pub use caller::Invocation;
+pub(crate) use caller::{Caller, window_before_creation};
 pub use pending::{Call, Reply};
+pub use reader::{Next, StreamReader};
 pub use responder::Responder;
+pub(crate) use writer::Writers;
+pub use writer::{Generator, Step, pause};

@@ -6,6 +6,7 @@
 //! No lock of the agent is held while it calls its runtime or drops one of the runtime's values, so a runtime
 //! may hold a lock of its own, such as Python's, across any method that does not say that it waits.
 
+mod actors;
 mod agent;
 mod autograd;
 mod call;
@@ -26,9 +27,10 @@ mod testing;
 mod throttle;
 mod trace;
 
+pub use actors::{Actor, Blueprint, Stored};
 pub use agent::{Agent, Carrier, Inlet};
 pub use autograd::{Context, Graph, Orders, Pass};
-pub use call::{Call, Invocation, Reply, Request, Responder};
+pub use call::{Call, Generator, Invocation, Next, Reply, Request, Responder, Step, StreamReader, pause};
 pub use config::{Config, Overrides, Settings, Variables, check_rank, parse_host};
 pub use error::{Departure, Error};
 pub use group::{Change, Deposit, Event, Gathered, Store, Target};

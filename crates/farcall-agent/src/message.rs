@@ -11,7 +11,7 @@ mod transfer;
 mod unpack;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use farcall_link::channel::{Arrival, Block};
@@ -32,7 +32,8 @@ use arriving::Arriving;
 pub(crate) use limit::Limit;
 pub(crate) use pack::trailing_size;
 use pairs::Pairs;
-pub(crate) use send::{fresh_lane, own_lane};
+use send::OwnBacklog;
+pub(crate) use send::{fresh_lane, own_lane, window_of};
 use transfer::Transfers;
 
 /// Which way a message goes through the device map between a caller and its callee.
@@ -114,6 +115,11 @@ impl Incoming {
         self.routed.is_empty() && self.refs.iter().all(|reference| reference.status() != Status::Unconfirmed)
     }
 
+    /// Whether it has neither references nor blocks that a channel must deliver, and so is whole at once.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.routed.is_empty() && self.refs.is_empty()
+    }
+
     pub(crate) fn has_routed_blocks(&self) -> bool {
         !self.routed.is_empty()
     }
@@ -148,8 +154,7 @@ pub(crate) struct Messenger {
     contexts: Arc<ContextTable>,
     pub transfers: Arc<Transfers>,
     pub pairs: Arc<Pairs>,
-    /// Bytes of this worker's requests to itself that have not started.
-    pub queued_for_self: AtomicU64,
+    pub queued_for_self: OwnBacklog,
     warned_of_backlog: AtomicBool,
 }
 
@@ -169,7 +174,7 @@ impl Messenger {
             contexts: contexts.clone(),
             transfers: Transfers::new(local, scheduler),
             pairs: Pairs::new(local, scheduler, network),
-            queued_for_self: AtomicU64::new(0),
+            queued_for_self: OwnBacklog::default(),
             warned_of_backlog: AtomicBool::new(false),
         })
     }

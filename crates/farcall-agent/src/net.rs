@@ -75,6 +75,9 @@ pub(crate) trait Upcalls: Send + Sync {
     /// Says that a session has ended. `settled` means that the peer left no reference in flight.
     fn lost(&self, peer: &Peer, departure: Arc<Departure>, settled: bool);
 
+    /// Says that a worker has become a member, under the roster's lock.
+    fn met(&self, card: &Card);
+
     /// What to say of this worker in a hello.
     fn standing(&self) -> Standing;
 
@@ -190,6 +193,13 @@ impl Network {
             peer.introduce(Arc::new(card.clone()), self.distance(card) == Distance::Near);
         }
         peer
+    }
+
+    /// Tells the parts that keep their own list of workers of a new one.
+    pub fn report_meeting(&self, card: &Card) {
+        if let Some(upcalls) = self.upcalls.upgrade() {
+            upcalls.met(card);
+        }
     }
 
     fn distance(&self, card: &Card) -> Distance {

@@ -55,9 +55,19 @@ impl References {
     /// A reference to a value that this worker has already.
     pub fn own(self: &Arc<Self>, value: Value) -> Result<Ref, Error> {
         self.local.check_running()?;
+        Ok(self.keep(value))
+    }
+
+    /// The same for a value of the agent's own.
+    pub fn keep(self: &Arc<Self>, value: Value) -> Ref {
         let reference = self.create(self.local.id());
         reference.fulfil(Ok(value));
-        Ok(reference)
+        reference
+    }
+
+    /// Another handle to a value that this worker owns, unless that has been freed.
+    pub fn revive(self: &Arc<Self>, key: RefKey) -> Option<Ref> {
+        self.update(|machine| machine.export(key, self.local.id()).then(|| Ref::new(self, machine, key, true)))
     }
 
     /// The first reference to a value that `owner` is about to make.

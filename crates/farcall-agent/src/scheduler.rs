@@ -38,7 +38,7 @@ use crate::status::Activity;
 use crate::throttle::Throttle;
 pub(crate) use queue::{Class, Job, Lane, Work};
 use state::{Role, State};
-pub(crate) use threads::Threads;
+pub(crate) use threads::{STACK, Threads};
 pub use wait::Notify;
 pub(crate) use wait::Stop;
 
@@ -122,6 +122,15 @@ impl Scheduler {
         self.submit(Some(Lane::Tasks), Job::Task(Box::new(task)));
     }
 
+    /// As [`spawn`](Self::spawn), for a task that may wait for long. It keeps no other from starting.
+    pub fn spawn_waiting(&self, task: impl FnOnce() + Send + 'static) {
+        let scheduler = self.handle();
+        self.spawn(move || {
+            let _place = scheduler.waiter(true).parked();
+            task();
+        });
+    }
+
     pub fn submit(&self, lane: Option<Lane>, job: Job) {
         self.settle_after_stop(self.try_submit(lane, job));
     }
@@ -195,10 +204,20 @@ impl Scheduler {
         !state.slow && (state.queue.has(Class::User) || state.queue.has(Class::Service))
     }
 
-    /// The count of jobs ever begun, if none but the calling thread's is running or queued.
+    /// Whether a user's function waits for the place of the calling thread's job, or for any other.
+    pub fn lacks_a_place(&self) -> bool {
+        self.is_in_job() && {
+            let state = self.state.lock();
+            state.queue.has(Class::User) && !state.has_place(Class::User)
+        }
+    }
+
+    /// The count of awaited jobs ever begun, if none but the calling thread's is running or queued.
     pub fn work_if_idle(&self) -> Option<u64> {
+        let own = threads::PLACE.get().filter(|place| place.is_of(self)).map(|place| place.thread.number);
         let state = self.state.lock();
-        (state.queue.is_empty() && state.running.len() <= usize::from(self.is_in_job())).then_some(state.jobs_begun)
+        let is_running = state.running.iter().any(|(thread, job)| job.is_awaited && Some(*thread) != own);
+        (!is_running && !state.queue.jobs().any(Job::is_awaited)).then_some(state.jobs_begun)
     }
 
     /// Set if users' functions are queued and none can start.
@@ -211,8 +230,8 @@ impl Scheduler {
     /// The requests that are running, and those that are queued.
     pub fn requests(&self, most: usize) -> [Vec<Activity<Instant>>; 2] {
         let state = self.state.lock();
-        let running = state.running.values().flatten().take(most).cloned().collect();
-        [running, state.queue.activities().take(most).collect()]
+        let running = state.running.values().filter_map(|job| job.activity.clone()).take(most).collect();
+        [running, state.queue.jobs().filter_map(Job::activity).take(most).collect()]
     }
 
     /// Ends the threads as they become free. Queued tasks run here, and queued requests are dropped.

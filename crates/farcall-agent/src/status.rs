@@ -67,6 +67,54 @@ pub struct SnapshotStatus {
     pub holders: Vec<String>,
 }
 
+/// What one end of a stream is doing.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StreamState {
+    /// It is the reader.
+    Reading,
+    /// Its generator makes an item, or waits for a place or a turn.
+    Writing,
+    /// Its generator waits for the reader.
+    HeldBack,
+}
+
+/// One end of an open stream.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StreamStatus {
+    /// The call that opened it.
+    pub call: Activity<Duration, String>,
+    /// Which end this is.
+    pub state: StreamState,
+    /// The items that it has sent, or that its program has taken.
+    pub items: u64,
+    /// Those that have come, and that its program has not taken.
+    pub unread: usize,
+}
+
+/// An actor, on its owner.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ActorStatus {
+    /// Its class.
+    pub class: String,
+    /// Its name.
+    pub name: Option<String>,
+    /// The worker that asked for it.
+    pub creator: String,
+    /// Whether its constructor has ended.
+    pub is_made: bool,
+    /// The calls that have a turn.
+    pub running: u32,
+    /// How many may.
+    pub concurrency: u32,
+    /// The calls that wait for one.
+    pub queued: usize,
+    /// How often it has been made again.
+    pub restarts: u32,
+    /// How often it may be.
+    pub most_restarts: u32,
+}
+
 /// One worker's account of itself. Each list of calls holds at most 1,000, oldest first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -84,6 +132,14 @@ pub struct Status {
     pub queued: Vec<Activity<Duration, String>>,
     /// The calls that it has made and that have not ended.
     pub outgoing: Vec<Activity<Duration, String>>,
+    /// At most 1,000 streams that it writes and as many that it reads, oldest first.
+    pub streams: Vec<StreamStatus>,
+    /// How many it writes.
+    pub streams_written: usize,
+    /// At most 1,000 of the actors that it owns, the busiest first.
+    pub actors: Vec<ActorStatus>,
+    /// How many it owns.
+    pub actors_owned: usize,
     /// The calls that it has yet to answer. Besides those listed, they may wait for a future or a reference's value.
     pub unanswered: usize,
     /// Its references.

@@ -4,7 +4,7 @@
 //! is buffered, so a worker that is killed loses nothing, and a call that never ends still has its beginning.
 //!
 //! ```text
-//! STEP NANOSECONDS PID WORKER CALLER'S-INCARNATION CALL-NUMBER PEER [FUNCTION]
+//! STEP[-DETAIL] NANOSECONDS PID WORKER CALLER'S-INCARNATION CALL-NUMBER PEER [FUNCTION]
 //! ```
 
 use std::fs::File;
@@ -13,6 +13,8 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 use std::{env, process};
+
+use farcall_proto::envelope::Op;
 
 use crate::local::Local;
 use crate::net::Peer;
@@ -33,9 +35,11 @@ static EVENTS: AtomicU64 = AtomicU64::new(0);
 #[derive(Clone, Copy)]
 pub(crate) enum Step<'a> {
     /// The caller sends the request for this function.
-    Call(&'a str),
+    Call(&'a Op, &'a str),
     /// The callee starts on it.
-    Serve(&'a str),
+    Serve(&'a Op, &'a str),
+    /// The callee sends an item of its stream.
+    Item,
     /// The callee answers.
     Answer { failed: bool },
     /// The caller has the answer, or has given up.
@@ -58,18 +62,29 @@ fn record(local: &Local, mut file: &File, step: Step<'_>, peer: &Peer, call: u64
         }
         return;
     }
-    let (word, caller, function) = match step {
-        Step::Call(function) => ("call", local.id(), function),
-        Step::Serve(function) => ("serve", peer.id, function),
-        Step::Answer { failed } => (if failed { "answer-failed" } else { "answer" }, peer.id, ""),
-        Step::End { failed } => (if failed { "end-failed" } else { "end" }, local.id(), ""),
+    let outcome = |failed| if failed { "-failed" } else { "" };
+    let (word, detail, caller, function) = match step {
+        Step::Call(op, function) => ("call", kind_of(op), local.id(), function),
+        Step::Serve(op, function) => ("serve", kind_of(op), peer.id, function),
+        Step::Item => ("item", "", peer.id, ""),
+        Step::Answer { failed } => ("answer", outcome(failed), peer.id, ""),
+        Step::End { failed } => ("end", outcome(failed), local.id(), ""),
     };
     let function: String = function.chars().take(LONGEST_NAME).map(|c| if c == '\n' { ' ' } else { c }).collect();
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
     let (pid, caller, peer) = (process::id(), caller.incarnation, peer.name());
-    let line = format!("{word} {now} {pid} {name} {caller} {call} {peer} {function}\n");
+    let line = format!("{word}{detail} {now} {pid} {name} {caller} {call} {peer} {function}\n");
     if let Err(error) = file.write_all(line.as_bytes()) {
         EVENTS.store(MOST_EVENTS + 1, Relaxed);
         tracing::warn!("{name} traces no more: {error}");
+    }
+}
+
+fn kind_of(op: &Op) -> &'static str {
+    match op {
+        Op::Construct(_) => "-constructor",
+        _ if op.streams() => "-stream",
+        _ if op.takes_turn() => "-actor",
+        _ => "",
     }
 }

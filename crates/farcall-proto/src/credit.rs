@@ -6,6 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::refs::RefId;
 use crate::{Violation, limits};
 
 /// What a queued request costs its callee beyond its bytes.
@@ -19,6 +20,12 @@ pub struct WindowId(pub u64);
 impl WindowId {
     /// The window of plain calls.
     pub const PEER: Self = Self(0);
+
+    /// The window of the calls to the actor's instance that `reference` stands for.
+    pub fn of_actor(reference: RefId) -> Self {
+        // Incarnations are random, so two actors all but never share one.
+        Self(reference.creator.incarnation.wrapping_add(reference.serial) | 1 << 63)
+    }
 }
 
 /// An amount of credit: what requests cost, or what is granted back.

@@ -3,13 +3,14 @@
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
+use crate::actors::{self, Charter, Handover};
 use crate::backward::{Mark, MessageId, PassId};
 use crate::contexts::{self, ContextId};
 use crate::credit::{Credit, WindowId};
 use crate::refs::{self, RefKey};
 use crate::roster::Snapshot;
 use crate::tensor::{Descriptor, Device};
-use crate::{WorkerId, gather, pairing, share, shutdown};
+use crate::{WorkerId, gather, pairing, share, shutdown, stream};
 
 /// The name of the service that posts a value to a gather or a barrier.
 pub const GATHER: &str = "farcall.gather";
@@ -62,6 +63,10 @@ pub enum Envelope {
     Control(Control),
     /// The piece of a snapshot with this index, as the only part.
     Piece(RefKey, u32),
+    /// The next item of the stream that the request with this number has opened. Its reply follows the last.
+    Item(u64, Contents),
+    /// A handle to an actor. Its contents are only references.
+    Handover(Box<Handover>, Contents),
 }
 
 impl Envelope {
@@ -92,24 +97,47 @@ pub enum Op {
     Backward(PassId, Vec<Mark>),
     /// Reply with the time for which this worker's share has been at work, rather than waiting for gradients.
     Progress(PassId),
+    /// Run a function that gives an iterator, send its items, and then reply with nothing.
+    Stream,
+    /// As `Stream`, once the value of the first reference exists.
+    StreamOn,
+    /// As `Create`, for an instance of an actor. If it has a name and may restart, the last reference counts its
+    /// handles.
+    Construct(Box<Charter>),
+    /// As `CallOn`, when it has a turn of the actor that the reference stands for.
+    CallActor,
+    /// As `CreateOn`, likewise.
+    CreateByActor,
+    /// As `StreamOn`, with a turn for each item.
+    StreamActor,
 }
 
 impl Op {
     /// Whether the request runs a user's function, and so needs credit and a place.
     pub fn is_user(&self) -> bool {
-        matches!(self, Self::Call | Self::Create | Self::CallOn | Self::CreateOn)
+        !matches!(self, Self::Service | Self::Fetch | Self::Discover(..) | Self::Backward(..) | Self::Progress(_))
     }
 
     /// Whether the result becomes the value of the first reference.
     pub fn creates(&self) -> bool {
-        matches!(self, Self::Create | Self::CreateOn)
+        matches!(self, Self::Create | Self::CreateOn | Self::Construct(_) | Self::CreateByActor)
+    }
+
+    /// Whether items come before the reply.
+    pub fn streams(&self) -> bool {
+        matches!(self, Self::Stream | Self::StreamOn | Self::StreamActor)
+    }
+
+    /// Whether the request runs a method of an actor, and so waits for a turn.
+    pub fn takes_turn(&self) -> bool {
+        matches!(self, Self::CallActor | Self::CreateByActor | Self::StreamActor)
     }
 
     /// The index of the reference whose value must exist before the request starts.
     pub fn subject(&self) -> Option<usize> {
         match self {
-            Self::Fetch | Self::CallOn => Some(0),
-            Self::CreateOn => Some(1),
+            Self::Fetch | Self::CallOn | Self::StreamOn | Self::CallActor | Self::StreamActor => Some(0),
+            Self::CreateOn | Self::CreateByActor => Some(1),
             _ => None,
         }
     }
@@ -233,4 +261,10 @@ pub enum Control {
     Pairing(Box<pairing::Note>),
     /// About a snapshot.
     Share(Box<share::Note>),
+    /// Lets the stream that the request with this number has opened go on.
+    Pull(u64, stream::Grant),
+    /// As `Cancel`, but a function that has started is not told.
+    Expire(u64),
+    /// About an actor.
+    Actors(Box<actors::Note>),
 }

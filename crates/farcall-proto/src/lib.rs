@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod actors;
 pub mod backward;
 mod bounded;
 pub mod card;
@@ -24,6 +25,7 @@ pub mod roster;
 pub mod session;
 pub mod share;
 pub mod shutdown;
+pub mod stream;
 pub mod tensor;
 
 use serde::{Deserialize, Serialize};
@@ -38,6 +40,16 @@ pub struct WorkerId {
     /// Drawn at random when the agent starts.
     #[serde(with = "postcard::fixint::le")]
     pub incarnation: u64,
+}
+
+impl WorkerId {
+    /// The rank that all clients have. No member can.
+    pub const CLIENT_RANK: u32 = u32::MAX;
+
+    /// Whether it is a client of its group, rather than a member.
+    pub fn is_client(self) -> bool {
+        self.rank == Self::CLIENT_RANK
+    }
 }
 
 /// Something that a peer sent and no correct peer would. It ends that session.

@@ -26,6 +26,14 @@ pub const BUDGET: u64 = 32 << 20;
 pub const PIECE: u64 = 256 << 10;
 /// Pieces of one order that a source may owe at a time. They fill 25 Gbit/s over a round trip of 5 ms.
 pub const PIECES_ASKED: u64 = 128;
+/// Items by which a new stream's writer may be ahead of its reader.
+pub const FIRST_ITEMS: u32 = 64;
+/// What that count can grow to.
+pub const MOST_ITEMS: u32 = 1024;
+/// Bytes by which a stream's writer may be ahead when it begins another item.
+pub const ITEM_BYTES: u64 = 16 << 20;
+/// Bytes in an actor's name, and in that of its class.
+pub const ACTOR_NAME: usize = 255;
 /// Bytes in a worker's name.
 pub const NAME: usize = 127;
 /// Ranks are below this, since a rank is the top 16 bits of an autograd context's id.

@@ -303,6 +303,11 @@ impl<P: Bytes> Session<P> {
         self.output.backlog()
     }
 
+    /// The part of the backlog that belongs to one window. All that pays in none counts for the peer's.
+    pub fn backlog_of(&self, window: WindowId) -> u64 {
+        self.output.backlog_of(window)
+    }
+
     /// Bytes that have been written, and are kept in case they must be written again.
     pub fn retained(&self) -> u64 {
         self.output.retained()

@@ -1,30 +1,30 @@
-//! The agent's methods, and how a Python call becomes a request.
+//! The agent's methods.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use compact_str::CompactString;
-use farcall_agent::{Agent, Call, Change, Direction, Error, Event, Invocation, Ref, Target, deadline};
+use farcall_agent::{Agent, Call, Change, Direction, Event, Invocation, Target, deadline};
 use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
 use farcall_proto::envelope::{Format, GATHER, Op};
 use farcall_proto::gather::Ticket;
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyInt, PyString, PyTuple};
+use pyo3::types::{PyInt, PyString};
 use pyo3::{IntoPyObjectExt, intern};
 
+use crate::actor::{self, PyActor};
 use crate::autograd::{self, PyContext};
-use crate::errors::{OrRaise, explain_shortage};
+use crate::errors::{OrRaise, RpcError};
 use crate::interpreter::{ExitGuard, attach, interrupt_with, take_interruption};
 use crate::kept::Kept;
-use crate::profiler::{Range, title};
-use crate::promise::{Promise, outcome};
+use crate::plan::Plan;
+use crate::promise::Promise;
 use crate::reference::Reference;
 use crate::runtime::{clean_up, report};
 use crate::share::share;
-use crate::values::function::home_of;
-use crate::values::{Encoded, Encoder, Recipient, overriding};
+use crate::stream::PyStreamReader;
+use crate::values::{Encoder, Recipient};
 
 /// How long asking for the members may wait to learn whether each is alive.
 const ROLL_CALL: Duration = Duration::from_secs(1);
@@ -56,142 +56,9 @@ impl Seconds {
     }
 }
 
-pub fn worker_of(card: &Card) -> (String, u32) {
-    (card.name.clone(), card.id.rank)
-}
-
-/// All of a call but its function and arguments.
-pub struct Plan<'a> {
-    pub agent: &'a Arc<Agent>,
-    pub to: WorkerId,
-    pub op: Op,
-    pub subject: Option<&'a Ref>,
-    pub timeout: Option<Duration>,
-}
-
-impl Plan<'_> {
-    /// A string in place of the function names a method of the subject, or else an exposed function.
-    fn encode(
-        &self,
-        function: &Bound<'_, PyAny>,
-        args: &Bound<'_, PyAny>,
-        kwargs: &Bound<'_, PyAny>,
-    ) -> PyResult<(CompactString, Encoded)> {
-        let py = function.py();
-        let args = match args.cast::<PyTuple>() {
-            Ok(args) => args.clone(),
-            Err(_) if args.is_none() => PyTuple::empty(py),
-            Err(_) => py.get_type::<PyTuple>().call1((args,))?.cast_into()?,
-        };
-        let kwargs = if kwargs.is_truthy()? { Some(py.get_type::<PyDict>().call1((kwargs,))?) } else { None };
-        let scope = autograd::scope(py, self.agent)?;
-        let to = Recipient::new(self.agent, self.to, self.timeout);
-        let encoder = |format| Encoder {
-            to,
-            format,
-            direction: Direction::Request,
-            scope,
-            subject: self.subject,
-            is_unrecorded: false,
-        };
-        let name = match function.cast::<PyString>() {
-            Ok(name) if self.subject.is_some() => name.to_str()?.into(),
-            Ok(name) if kwargs.is_none() => return Ok((name.to_str()?.into(), encoder(Format::Packed).encode(&args)?)),
-            Ok(_) => return Err(PyTypeError::new_err("a call by name takes only positional arguments")),
-            Err(_) if function.is_callable() => label(function),
-            Err(_) => {
-                return Err(PyTypeError::new_err("function should be callable, or be the name of an exposed function"));
-            }
-        };
-        let call = match overriding(py, Direction::Request) {
-            Some(wrap) => to
-                .addressing(|| wrap.call1(((function, args, kwargs),)))
-                .map_err(|error| explain_shortage(py, error, &self.agent.card().name, "encode a message"))?,
-            None => {
-                let home = if self.subject.is_none() { home_of(function, &name, to)? } else { None };
-                (home.as_ref().unwrap_or(function), args, kwargs).into_bound_py_any(py)?
-            }
-        };
-        Ok((name, encoder(Format::Pickle).encode(&call)?))
-    }
-
-    fn profile<'py>(&self, kind: &str, function: &Bound<'py, PyAny>) -> Option<Range<'py>> {
-        Range::open(function.py(), || {
-            let name = function.extract::<String>().unwrap_or_else(|_| label(function).into());
-            title(self.agent, kind, &name, self.agent.id(), self.to)
-        })
-    }
-
-    fn invocation<'e>(
-        &self,
-        py: Python<'_>,
-        function: CompactString,
-        encoded: &'e Encoded,
-    ) -> PyResult<Invocation<'e>> {
-        Ok(Invocation {
-            to: self.to,
-            op: self.op.clone(),
-            function,
-            message: encoded.outgoing(py)?,
-            timeout: self.timeout,
-        })
-    }
-
-    pub fn call<'py>(
-        self,
-        function: &Bound<'py, PyAny>,
-        args: &Bound<'py, PyAny>,
-        kwargs: &Bound<'py, PyAny>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, _guard) = (function.py(), ExitGuard::new());
-        let _range = self.profile("sync", function);
-        let (name, encoded) = self.encode(function, args, kwargs)?;
-        let invocation = self.invocation(py, name, &encoded)?;
-        outcome(py, self.agent, py.detach(|| self.agent.call(invocation)))
-    }
-
-    /// Giving up the GIL for a small message would cost more than sending it.
-    fn send<T: Send>(
-        &self,
-        (function, args, kwargs): (&Bound<'_, PyAny>, &Bound<'_, PyAny>, &Bound<'_, PyAny>),
-        send: impl FnOnce(Invocation<'_>) -> Result<T, Error> + Send,
-    ) -> PyResult<T> {
-        let (py, _guard) = (function.py(), ExitGuard::new());
-        let _range = self.profile(if self.op.creates() { "remote" } else { "async" }, function);
-        let (name, encoded) = self.encode(function, args, kwargs)?;
-        let mut invocation = self.invocation(py, name, &encoded)?;
-        invocation.message.admitted = self.agent.is_quick(self.to, &invocation.message);
-        if invocation.message.admitted { send(invocation) } else { py.detach(|| send(invocation)) }.or_raise(py)
-    }
-
-    pub fn start(
-        self,
-        future: Py<PyAny>,
-        function: &Bound<'_, PyAny>,
-        args: &Bound<'_, PyAny>,
-        kwargs: &Bound<'_, PyAny>,
-    ) -> PyResult<Promise> {
-        let call = self.send((function, args, kwargs), |invocation| self.agent.start(invocation))?;
-        Ok(Promise::of(self.agent, call, future))
-    }
-
-    pub fn create(
-        self,
-        function: &Bound<'_, PyAny>,
-        args: &Bound<'_, PyAny>,
-        kwargs: &Bound<'_, PyAny>,
-    ) -> PyResult<Reference> {
-        let (call, handle) = self.send((function, args, kwargs), |invocation| self.agent.create(invocation))?;
-        Ok(Reference::created(call, handle))
-    }
-}
-
-/// What status and errors call a function.
-fn label(function: &Bound<'_, PyAny>) -> CompactString {
-    let py = function.py();
-    let name =
-        function.getattr(intern!(py, "__qualname__")).or_else(|_| function.get_type().qualname().map(Bound::into_any));
-    name.ok().and_then(|name| Some(name.cast::<PyString>().ok()?.to_str().ok()?.into())).unwrap_or_default()
+/// A worker's name and rank. A client has no rank, and -1 stands for that.
+pub fn worker_of(card: &Card) -> (String, i64) {
+    (card.name.clone(), if card.id.is_client() { -1 } else { card.id.rank.into() })
 }
 
 /// One worker's agent.
@@ -221,7 +88,39 @@ impl PyAgent {
     }
 
     fn plan(&self, to: &Bound<'_, PyAny>, op: Op, timeout: Seconds) -> PyResult<Plan<'_>> {
-        Ok(Plan { agent: &self.0, to: self.find(to)?.id, op, subject: None, timeout: timeout.or_default(&self.0) })
+        Ok(Plan {
+            agent: &self.0,
+            to: self.find(to)?.id,
+            op,
+            subject: None,
+            class: None,
+            timeout: timeout.or_default(&self.0),
+        })
+    }
+
+    /// The first of `candidates` that is live, and the names of all. In a dynamic group some may have yet to join.
+    fn choose(&self, candidates: &[Bound<'_, PyAny>]) -> PyResult<(WorkerId, Vec<String>)> {
+        let is_dynamic = self.0.members().iter().all(|card| card.size.is_none());
+        let (mut first, mut names, mut failure) = (None, Vec::new(), None);
+        for candidate in candidates {
+            let py = candidate.py();
+            let card = match (self.find(candidate), candidate.extract::<String>()) {
+                (Ok(card), _) => card,
+                (Err(unknown), Ok(name)) if is_dynamic && unknown.is_instance_of::<RpcError>(py) => {
+                    names.push(name);
+                    failure.get_or_insert(unknown);
+                    continue;
+                }
+                (Err(error), _) => return Err(error),
+            };
+            names.push(card.name.clone());
+            match self.0.check_member(card.id).or_raise(py) {
+                Ok(()) => first = first.or(Some(card.id)),
+                Err(lost) => failure = failure.or(Some(lost)),
+            }
+        }
+        let none = || PyValueError::new_err("an actor needs a worker to live on, but the list of them is empty");
+        first.map(|first| (first, names)).ok_or_else(|| failure.unwrap_or_else(none))
     }
 
     fn deposit(
@@ -257,7 +156,7 @@ impl PyAgent {
         kwargs: &Bound<'py, PyAny>,
         timeout: Seconds,
     ) -> PyResult<Bound<'py, PyAny>> {
-        self.plan(to, Op::Call, timeout)?.call(function, args, kwargs)
+        self.plan(to, Op::Call, timeout)?.call((function, args, kwargs))
     }
 
     fn start(
@@ -269,7 +168,7 @@ impl PyAgent {
         kwargs: &Bound<'_, PyAny>,
         timeout: Seconds,
     ) -> PyResult<Promise> {
-        self.plan(to, Op::Call, timeout)?.start(future, function, args, kwargs)
+        self.plan(to, Op::Call, timeout)?.start(future, (function, args, kwargs))
     }
 
     fn remote(
@@ -280,7 +179,35 @@ impl PyAgent {
         kwargs: &Bound<'_, PyAny>,
         timeout: Seconds,
     ) -> PyResult<Reference> {
-        self.plan(to, Op::Create, timeout)?.create(function, args, kwargs)
+        self.plan(to, Op::Create, timeout)?.create((function, args, kwargs))
+    }
+
+    fn stream(
+        &self,
+        to: &Bound<'_, PyAny>,
+        function: &Bound<'_, PyAny>,
+        args: &Bound<'_, PyAny>,
+        kwargs: &Bound<'_, PyAny>,
+        timeout: Seconds,
+    ) -> PyResult<PyStreamReader> {
+        self.plan(to, Op::Stream, timeout)?.stream((function, args, kwargs))
+    }
+
+    /// Makes an actor on the first of `candidates` that is live.
+    fn actor(
+        &self,
+        candidates: Vec<Bound<'_, PyAny>>,
+        cls: &Bound<'_, PyAny>,
+        args: &Bound<'_, PyAny>,
+        kwargs: &Bound<'_, PyAny>,
+        settings: actor::Settings,
+    ) -> PyResult<PyActor> {
+        actor::create(&self.0, self.choose(&candidates)?, (cls, args, kwargs), settings)
+    }
+
+    fn lookup(&self, py: Python<'_>, name: &str, timeout: Seconds) -> PyResult<PyActor> {
+        let (_guard, due) = (ExitGuard::new(), deadline(timeout.or_default(&self.0)));
+        py.detach(|| self.0.look_up_actor(name, due)).map(PyActor).or_raise(py)
     }
 
     fn own(&self, py: Python<'_>, value: Py<PyAny>) -> PyResult<Reference> {
@@ -297,7 +224,7 @@ impl PyAgent {
     }
 
     /// The name and rank of a worker, or of this one. One that has gone from a dynamic group is an error.
-    fn worker(&self, to: Option<&Bound<'_, PyAny>>) -> PyResult<(String, u32)> {
+    fn worker(&self, to: Option<&Bound<'_, PyAny>>) -> PyResult<(String, i64)> {
         let Some(to) = to else { return Ok(worker_of(self.0.card())) };
         let card = self.find(to)?;
         if card.size.is_none() {
@@ -307,7 +234,7 @@ impl PyAgent {
     }
 
     /// The live members. With `verify`, links are opened to find those that have died unseen.
-    fn members(&self, py: Python<'_>, verify: bool) -> PyResult<Vec<(String, u32)>> {
+    fn members(&self, py: Python<'_>, verify: bool) -> PyResult<Vec<(String, i64)>> {
         if verify {
             py.detach(|| self.0.link_to_all(ROLL_CALL)).or_raise(py)?;
         }

@@ -6,9 +6,9 @@ use farcall_agent::Value;
 use pyo3::intern;
 use pyo3::prelude::*;
 
+use crate::cuda_streams::has_cuda_started;
 use crate::errors::Failure;
 use crate::hooks::hooks;
-use crate::streams::has_cuda_started;
 
 pub struct Kept {
     /// The function's result, or what it raised.

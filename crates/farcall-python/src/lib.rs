@@ -1,10 +1,12 @@
 //! `farcall._native`: the agent as Python sees it. This crate deals with the GIL, pickles, DLPack and
 //! futures, and holds no protocol logic.
 
+mod actor;
 mod agent;
 mod autograd;
 mod backend;
 mod channel;
+mod cuda_streams;
 mod devices;
 mod errors;
 mod fallible;
@@ -12,6 +14,7 @@ mod hooks;
 mod interpreter;
 mod kept;
 mod log;
+mod plan;
 mod profiler;
 mod promise;
 mod reference;
@@ -19,7 +22,7 @@ mod runtime;
 mod settings;
 mod share;
 mod store;
-mod streams;
+mod stream;
 mod values;
 
 use pyo3::prelude::*;
@@ -28,6 +31,7 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use crate::{
+        actor::{PyActor, adopt_actor, check_actor_name},
         agent::PyAgent,
         autograd::{PyContext, PyPass, current_context, set_current_context},
         backend::{PyInlet, carry, check_name, host_id, join, survey},
@@ -44,6 +48,7 @@ mod _native {
         settings::{rank_and_world_size_from_env, rank_from_env, store_address_from_env},
         share::{copy_bytes, fetch_spans},
         store::PyTcpStore,
+        stream::PyStreamReader,
         values::{function::find_global, naming::goes_by_name, reduce, set_pickler},
     };
     use pyo3::prelude::*;

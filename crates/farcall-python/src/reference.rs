@@ -7,16 +7,25 @@ use farcall_agent::{Agent, Call, Error, Invocation, Outgoing, Ref, deadline};
 use farcall_proto::envelope::Op;
 use pyo3::prelude::*;
 
-use crate::agent::{Plan, Seconds, worker_of};
+use crate::agent::{Seconds, worker_of};
 use crate::autograd;
 use crate::errors::{OrRaise, RpcError, exception, timed_out};
 use crate::interpreter::ExitGuard;
 use crate::kept::Kept;
+use crate::plan::Plan;
 use crate::profiler::{Range, title};
 use crate::promise::{Promise, outcome};
 use crate::share::usable;
+use crate::stream::PyStreamReader;
 
 const TO_HERE: &str = "to_here() on it";
+
+/// The name and rank of a value's owner.
+pub fn owner_of(handle: &Ref) -> (String, i64) {
+    let owner = handle.key().owner;
+    let card = handle.agent().card_of(owner);
+    card.map_or_else(|| (format!("rank-{}", owner.rank), owner.rank.into()), |card| worker_of(&card))
+}
 
 /// One handle to a value.
 #[pyclass(frozen, module = "farcall._native")]
@@ -105,6 +114,7 @@ impl Reference {
             to: self.handle().key().owner,
             op,
             subject: Some(self.handle()),
+            class: None,
             timeout: timeout.or_default(self.agent()),
         }
     }
@@ -130,11 +140,8 @@ impl Reference {
 impl Reference {
     /// The owner's name and rank.
     #[getter]
-    fn owner(&self) -> (String, u32) {
-        let owner = self.handle().key().owner;
-        self.agent()
-            .card_of(owner)
-            .map_or_else(|| (format!("rank-{}", owner.rank), owner.rank), |card| worker_of(&card))
+    fn owner(&self) -> (String, i64) {
+        owner_of(self.handle())
     }
 
     #[getter]
@@ -221,7 +228,7 @@ impl Reference {
         timeout: Seconds,
     ) -> PyResult<Bound<'py, PyAny>> {
         self.check(name.py(), "a method on it")?;
-        self.plan(Op::CallOn, timeout).call(name, args, kwargs)
+        self.plan(Op::CallOn, timeout).call((name, args, kwargs))
     }
 
     fn start(
@@ -233,7 +240,7 @@ impl Reference {
         timeout: Seconds,
     ) -> PyResult<Promise> {
         self.check(name.py(), "a method on it")?;
-        self.plan(Op::CallOn, timeout).start(future, name, args, kwargs)
+        self.plan(Op::CallOn, timeout).start(future, (name, args, kwargs))
     }
 
     fn remote(
@@ -244,7 +251,18 @@ impl Reference {
         timeout: Seconds,
     ) -> PyResult<Self> {
         self.check(name.py(), "a method on it")?;
-        self.plan(Op::CreateOn, timeout).create(name, args, kwargs)
+        self.plan(Op::CreateOn, timeout).create((name, args, kwargs))
+    }
+
+    fn stream(
+        &self,
+        name: &Bound<'_, PyAny>,
+        args: &Bound<'_, PyAny>,
+        kwargs: &Bound<'_, PyAny>,
+        timeout: Seconds,
+    ) -> PyResult<PyStreamReader> {
+        self.check(name.py(), "a method on it")?;
+        self.plan(Op::StreamOn, timeout).stream((name, args, kwargs))
     }
 
     /// Starts `function(value, *args)` on the owner. It must be short, since it takes no worker thread.
@@ -257,6 +275,6 @@ impl Reference {
     ) -> PyResult<Promise> {
         let py = function.py();
         self.check(py, "a method on it")?;
-        self.plan(Op::Fetch, timeout).start(future, function, args, py.None().bind(py))
+        self.plan(Op::Fetch, timeout).start(future, (function, args, py.None().bind(py)))
     }
 }

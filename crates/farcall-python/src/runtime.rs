@@ -1,10 +1,13 @@
 //! Runs the requests that come to a Python worker.
 
+mod generator;
+
 use std::sync::Arc;
 
 use compact_str::CompactString;
 use farcall_agent::{Direction, Graph, Incoming, Outgoing, Pass, Ref, Request, Responder, Runtime};
 use farcall_proto::WorkerId;
+use farcall_proto::actors::ActorId;
 use farcall_proto::envelope::{DEFINES, Fault, FaultKind, Format, GATHER, Op};
 use farcall_proto::gather::Ticket;
 use parking_lot::Mutex;
@@ -13,7 +16,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyDict, PyList, PyString, PyTuple, PyType};
 use pyo3::{ffi, intern};
 
+use crate::actor::{Resident, to_py_id};
 use crate::autograd::{self, PyContext};
+use crate::cuda_streams::has_cuda_started;
 use crate::errors::{Failure, OrRaise, RpcError, explain_shortage, is_memory_error};
 use crate::fallible;
 use crate::hooks::hooks;
@@ -22,7 +27,6 @@ use crate::kept::Kept;
 use crate::log::flush_stranded;
 use crate::profiler::{Range, title};
 use crate::share::usable;
-use crate::streams::has_cuda_started;
 use crate::values::function::find;
 use crate::values::naming::is_defined;
 use crate::values::{Autocast, Decoded, Encoded, Encoder, Recipient, Scope, copy_message, decode, overriding};
@@ -90,14 +94,18 @@ pub fn report<T>(py: Python<'_>, outcome: PyResult<T>) {
 /// Undoes whatever user code left in the thread's state, so that the next job starts clean.
 pub fn clean_up(py: Python<'_>) {
     autograd::set_current_context(None);
+    if has_thread_state(py) {
+        report(py, hooks(py).clean_thread.call0(py));
+    }
+}
+
+/// Whether torch's state in this thread differs from that in a new one.
+fn has_thread_state(py: Python<'_>) -> bool {
     let hooks = hooks(py);
     let holds = |probe: &Bound<'_, PyAny>| probe.call0().and_then(|answer| answer.is_truthy()).unwrap_or(true);
-    if !holds(hooks.is_grad_enabled.bind(py))
+    !holds(hooks.is_grad_enabled.bind(py))
         || hooks.thread_state_probes.bind(py).iter().any(|probe| holds(&probe))
         || (has_cuda_started(py) && holds(hooks.has_strayed.bind(py)))
-    {
-        report(py, hooks.clean_thread.call0(py));
-    }
 }
 
 /// A call that has not been answered, and how its answer must be encoded.
@@ -115,11 +123,14 @@ type Invocation<'py> = (Bound<'py, PyAny>, Bound<'py, PyTuple>, Option<Bound<'py
 
 impl Answer {
     fn run(mut self, py: Python<'_>, op: &Op, message: Incoming) {
-        let subject = op.subject().and_then(|_| message.refs.first()).and_then(Ref::value);
+        let subject = self.responder.actor().or_else(|| op.subject().and(message.refs.first()).and_then(Ref::value));
         let subject = match subject.transpose() {
             Ok(subject) => subject,
             Err(error) => return self.fail(py, Fault::from(error).into()),
         };
+        let resident = subject.as_ref().and_then(|subject| subject.downcast_ref::<Resident>());
+        let actors_variables = resident.map(|resident| resident.variables.bind(py).clone());
+        let subject = resident.map(|resident| resident.kept.clone()).or(subject);
         let subject = match subject.map(|subject| usable(py, self.responder.agent(), subject)).transpose() {
             Ok(subject) => subject,
             Err(error) => return self.raise(py, error, FaultKind::Agent),
@@ -148,27 +159,53 @@ impl Answer {
         }
         // OpenMP and MKL keep their number of threads for each thread.
         report(py, hooks(py).set_up_thread_pools.call0(py));
-        let (function, args, kwargs) = match self.invocation(py, subject, message) {
+        let invocation = match self.invocation(py, subject, message) {
             Ok(invocation) => invocation,
             Err((error, kind)) => return self.raise(py, error, kind),
         };
+        let variables = match actors_variables {
+            Some(variables) => variables.call_method0(intern!(py, "copy")),
+            None => hooks(py).new_variables.bind(py).call0(),
+        };
+        match (variables, op) {
+            (Err(error), _) => self.raise(py, error, FaultKind::Agent),
+            (Ok(variables), Op::Construct(charter)) => self.construct(charter.instance.actor, invocation, &variables),
+            (Ok(variables), _) => self.run_function(invocation, &variables, op.streams()),
+        }
+    }
+
+    fn run_function<'py>(mut self, invocation: Invocation<'py>, variables: &Bound<'py, PyAny>, streams: bool) {
+        let (py, (function, args, kwargs)) = (variables.py(), invocation);
         // An `async def` has its place in the order of its caller's calls only once the event loop has it.
         if !is_async(&function) {
             self.responder.started();
         }
-        match self.invoke(&function, &args, kwargs.as_ref()) {
+        match self.invoke(variables, &function, &args, kwargs.as_ref()) {
+            Ok(source) if streams => self.stream(&source, variables),
             Ok(result) if answers_later(&function, &result) => {
-                report(py, self.answer_later(&result));
+                report(py, self.answer_later(&hooks(py).answer_later, &result, variables));
             }
             Ok(result) => self.succeed(&result),
             Err(error) => self.raise(py, error, FaultKind::Handler),
         }
     }
 
-    fn answer_later(self, promised: &Bound<'_, PyAny>) -> PyResult<()> {
+    fn construct<'py>(mut self, actor: ActorId, (class, args, kwargs): Invocation<'py>, variables: &Bound<'py, PyAny>) {
+        let py = variables.py();
+        self.responder.started();
+        let args = (to_py_id(actor), class, args, kwargs).into_pyobject(py);
+        let constructed = args.and_then(|args| self.invoke(variables, hooks(py).construct.bind(py), &args, None));
+        match constructed.and_then(|constructed| Resident::of(&constructed)) {
+            Ok((resident, async_methods)) => self.responder.keep_actor(resident, async_methods),
+            Err(error) => self.raise(py, error, FaultKind::Handler),
+        }
+    }
+
+    /// Leaves the call to `hook(promised, responder)`. A task that it starts inherits the function's `variables`.
+    fn answer_later(self, hook: &Py<PyAny>, promised: &Bound<'_, PyAny>, variables: &Bound<'_, PyAny>) -> PyResult<()> {
         let py = promised.py();
         let responder = Bound::new(py, PyResponder(Mutex::new(Some(self))))?;
-        hooks(py).answer_later.call1(py, (promised, &responder))?;
+        variables.call_method1(intern!(py, "run"), (hook, promised, &responder))?;
         if let Some(answer) = responder.get().0.lock().as_mut() {
             answer.responder.started();
         }
@@ -227,9 +264,10 @@ impl Answer {
         bound.map_err(|error| (error, FaultKind::Handler))
     }
 
-    /// Runs the function in the caller's autograd context, with context variables of its own.
+    /// Runs the function in the caller's autograd context, and with these context `variables`.
     fn invoke<'py>(
         &self,
+        variables: &Bound<'py, PyAny>,
         function: &Bound<'py, PyAny>,
         args: &Bound<'py, PyTuple>,
         kwargs: Option<&Bound<'py, PyDict>>,
@@ -244,7 +282,7 @@ impl Answer {
                 hooks(py).set_grad_enabled.call1(py, (false,))?;
             }
         }
-        hooks(py).new_variables.bind(py).call0()?.call_method(intern!(py, "run"), prepend(function, args)?, kwargs)
+        variables.call_method(intern!(py, "run"), prepend(function, args)?, kwargs)
     }
 
     fn succeed(self, result: &Bound<'_, PyAny>) {
@@ -287,7 +325,7 @@ impl Answer {
     /// Captures `message` here, and leaves the wait for the GPU to a thread of the pool.
     fn reply_from_pool(self, py: Python<'_>, message: Outgoing<'_>) {
         let agent = self.responder.agent().clone();
-        let capture = || Ok((copy_message(py, message, agent.pool())?, hooks(py).carry_streams.call0(py)?));
+        let capture = || Ok((copy_message(py, &message, agent.pool())?, hooks(py).carry_streams.call0(py)?));
         let (message, take_streams) = match capture() {
             Ok(captured) => captured,
             Err(error) => {
@@ -365,6 +403,12 @@ impl PyResponder {
     fn take(&self) -> PyResult<Answer> {
         self.0.lock().take().ok_or_else(|| RpcError::new_err("the call has been answered"))
     }
+
+    /// Undoes `take`.
+    fn put(&self, mut answer: Answer) {
+        answer.responder.started();
+        *self.0.lock() = Some(answer);
+    }
 }
 
 #[pymethods]
@@ -385,8 +429,28 @@ impl PyResponder {
     }
 
     /// Fails the call without an exception to show.
-    fn drop(&self) -> PyResult<()> {
-        self.take().map(drop)
+    fn drop(&self) {
+        drop(self.take());
+    }
+
+    /// What a stream's generator does next: "make", "pause" or "close".
+    fn next_step(&self) -> PyResult<&'static str> {
+        self.step()
+    }
+
+    /// Sends an item of a stream. Returns false if the pool goes on with that, and will call `wake(error)`.
+    fn send_item(this: &Bound<'_, Self>, item: &Bound<'_, PyAny>, wake: Py<PyAny>) -> PyResult<bool> {
+        Self::send_from_loop(this, item, wake)
+    }
+
+    /// Gives up the stream's turn. `wake(None)` is called when there is another step.
+    fn pause(this: Bound<'_, Self>, wake: Py<PyAny>) -> PyResult<()> {
+        Self::pause_until(this, wake)
+    }
+
+    /// Leaves the stream to the pool, which takes its items from `iterator`.
+    fn iterate(&self, iterator: Bound<'_, PyAny>, variables: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.iterate_in_pool(iterator, variables)
     }
 
     fn succeed(&self, result: &Bound<'_, PyAny>) -> PyResult<()> {

@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 
 use crate::agent::Seconds;
 use crate::channel::failure;
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, RpcError};
 use crate::hooks::hooks;
 use crate::interpreter::{ExitGuard, attach};
 use crate::kept::Kept;
@@ -49,7 +49,11 @@ fn download(block: &Block<'_>, put: &mut dyn FnMut(Part<'_>) -> io::Result<()>) 
 
 /// A reference's value as its owner may use it. A snapshot is decoded anew for each use.
 pub fn usable(py: Python<'_>, agent: &Agent, value: Value) -> PyResult<Value> {
-    let Some(snapshot) = value.downcast_ref::<Snapshot>() else { return Ok(value) };
+    if value.is::<Kept>() {
+        return Ok(value);
+    }
+    let snapshot =
+        value.downcast_ref::<Snapshot>().ok_or_else(|| RpcError::new_err("that is an actor, not a value"))?;
     let message = py.detach(|| snapshot.open()).or_raise(py)?;
     Kept::made_here(py, decode(py, agent, message)?.value.unbind())
 }

@@ -37,14 +37,15 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 
+use crate::cuda_streams::record_arrival;
 use crate::errors::{OrRaise, RpcError, explain_shortage, raised};
 use crate::fallible::{self, Body, Refused};
 use crate::hooks::hooks;
-use crate::streams::record_arrival;
-pub use copy::copy_message;
+pub use copy::{copy_message, store};
 pub use dlpack::bytes_tensor;
 pub use gradients::Autocast;
 use gradients::{Notes, Recording};
+use naming::Audience;
 pub use naming::Recipient;
 pub use pickled::reduce;
 use source::Source;
@@ -156,7 +157,7 @@ impl Encoder<'_> {
             refs: subject.into_iter().cloned().collect(),
             recording,
             is_reply: direction == Direction::Reply,
-            is_snapshot: to.is_any_reader,
+            is_snapshot: to.audience == Audience::AnyReader,
             ..Tables::default()
         };
         let mut body;

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import torch
 
 from farcall import _native
-from farcall._base import streams
+from farcall._base import cuda_streams
 from farcall._torch import threads
 
 __all__ = ["PROBES", "Autocast", "clean", "current_autocast", "enable_autocast", "set_aside"]
@@ -46,9 +46,9 @@ def set_aside() -> Callable[[], None]:
         _set_aside_autocast(undo)
     if torch.is_inference_mode_enabled():
         undo.enter_context(torch.inference_mode(False))
-    if streams.has_strayed():
-        undo.callback(streams.carry())
-        streams.return_to_defaults()
+    if cuda_streams.has_strayed():
+        undo.callback(cuda_streams.carry())
+        cuda_streams.return_to_defaults()
     torch.set_grad_enabled(True)
     return undo.close
 

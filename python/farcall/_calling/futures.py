@@ -15,8 +15,8 @@ import torch
 
 from farcall import _native
 from farcall._base import this_worker, thread_state
+from farcall._base.cuda_streams import Arrived, Made
 from farcall._base.errors import CallCancelledError, RpcError
-from farcall._base.streams import Arrived, Made
 from farcall._base.unrecorded import Unrecorded
 from farcall.autograd._carrying import autocast_to_carry
 from farcall.serialization._exceptions import as_runtime_error, duplicate

@@ -14,6 +14,7 @@ from farcall._base.defaults import UNSET_TIMEOUT
 from farcall._base.errors import CallTimeoutError, RpcError
 from farcall._base.worker_info import WorkerInfo
 from farcall._calling.futures import Future, completed
+from farcall._calling.streams import Stream
 from farcall._calling.waiting import collect_all
 from farcall.autograd._context import entered
 from farcall.serialization._pickling import REDUCERS
@@ -131,6 +132,10 @@ class PyRRef(Generic[T]):
         """
         return RRefProxy(self._remote, timeout)
 
+    def rpc_stream(self, timeout: float = UNSET_TIMEOUT) -> Any:
+        """A proxy whose methods start the value's generators on the owner, and return streams of their items."""
+        return RRefProxy(self._stream, timeout)
+
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
         """Run a backward pass from the value, in a distributed context, or on the owner without one a local pass."""
         if self.is_owner():
@@ -171,6 +176,9 @@ class PyRRef(Generic[T]):
                 raise AttributeError(complaint)
             self._attributes |= {name}
         return wrap(self._handle.remote(name, args, kwargs, timeout))
+
+    def _stream(self, timeout: float, name: str, /, *args: Any, **kwargs: Any) -> Stream[Any]:
+        return Stream(self._handle.stream(name, args, kwargs, timeout))
 
     def _fetch(self) -> Future[Any]:
         future: Future[Any] = Future()

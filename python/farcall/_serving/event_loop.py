@@ -1,6 +1,7 @@
 """The event loop that a worker's `async def` handlers share."""
 
 import asyncio
+import contextvars
 import os
 import threading
 from collections.abc import Callable, Coroutine, Generator
@@ -13,7 +14,9 @@ from typing import Any, TypeVar, TypeVarTuple, cast
 import torch
 
 from farcall import _native
+from farcall._base import this_worker
 from farcall._base.thread_state import Autocast, enable_autocast, set_aside
+from farcall._serving.tasks import ACTORS_TASKS
 from farcall._serving.watchdog import Watchdog
 from farcall.autograd._carrying import autocast_to_carry, carry
 
@@ -67,6 +70,23 @@ class _Isolated(Coroutine[Any, Any, Any]):
         raise TypeError("only a task can drive this coroutine")
 
 
+class _Borrower(threading.local):
+    # While a constructor on this thread takes the loop for its own: what its tasks wait for before they begin.
+    returned: asyncio.Event | None = None
+
+
+_borrower = _Borrower()
+
+
+async def _after(event: asyncio.Event, coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        await event.wait()
+    except BaseException:
+        coroutine.close()
+        raise
+    return await coroutine
+
+
 class _Loop:
     """Whatever a handler starts here, as `gather` and `to_thread` do, carries its autograd context."""
 
@@ -85,15 +105,56 @@ class _Loop:
         """Start a task from any thread. `name` is what the log calls it."""
         return asyncio.run_coroutine_threadsafe(_Isolated(coroutine, name, self._watchdog), self._loop)
 
+    def call_soon(self, callback: Callable[[*Ts], object], *args: *Ts) -> None:
+        """From any thread. Nothing happens once the loop has closed."""
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(callback, *args)
+
+    def lend(self, constructor: Callable[[], T]) -> T:
+        """Call `constructor` on this thread, with this as its running loop. Its tasks begin once it has returned.
+
+        On the loop itself, one that loads a model would hold up every task, and one that calls an `async def` function
+        of this worker would deadlock.
+        """
+        returned = _borrower.returned = asyncio.Event()
+        asyncio._set_running_loop(self._loop)
+        try:
+            made = constructor()
+        finally:
+            asyncio._set_running_loop(None)
+            _borrower.returned = None
+        self.call_soon(returned.set)
+        return made
+
     def end(self) -> None:
         self.is_ending = True
         self._watchdog.stop()
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _make_task(self, loop: Any, coroutine: Any, **options: Any) -> "asyncio.Task[Any]":
+        name = getattr(coroutine, "__qualname__", "a task")
+        if _borrower.returned is not None:
+            isolated = _Isolated(_after(_borrower.returned, coroutine), name, self._watchdog)
+            return self._on_loop(partial(self._make_task, loop, isolated, **options))
         if not isinstance(coroutine, _Isolated):
-            coroutine = _Isolated(coroutine, getattr(coroutine, "__qualname__", "a task"), self._watchdog)
-        return asyncio.Task(coroutine, loop=loop, **options)
+            coroutine = _Isolated(coroutine, name, self._watchdog)
+        task = asyncio.Task(coroutine, loop=loop, **options)
+        if tasks := ACTORS_TASKS.get(None):
+            tasks.add(task)
+        return task
+
+    def _on_loop(self, function: Callable[[], T]) -> T:
+        """Call `function` on the loop's thread, with this one's context variables, and wait for its outcome."""
+        outcome: Scheduled[T] = Scheduled()
+
+        def call() -> None:
+            try:
+                outcome.set_result(function())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        self._loop.call_soon_threadsafe(call, context=contextvars.copy_context())
+        return outcome.result(this_worker.native().timeout or None)
 
     def _carry_to_executor(self, executor: Executor | None, func: Callable[[*Ts], T], *args: *Ts) -> asyncio.Future[T]:
         # Any other kind of executor may have to pickle the function, and a context cannot go along.

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+from collections.abc import Callable
 from concurrent.futures import Future as Scheduled
 from types import CoroutineType
 from typing import Any
@@ -13,9 +14,10 @@ from farcall import _native
 from farcall._base.errors import RpcError
 from farcall._serving.event_loop import event_loop
 
-__all__ = ["answer_later", "cancel_handler", "is_async"]
+__all__ = ["CANCELLERS", "answer_later", "cancel_handler", "is_async"]
 
-_running: dict[tuple[int, int, int] | None, Scheduled[None]] = {}
+# For each call that runs on the event loop, by its responder's key, what cancels it.
+CANCELLERS: dict[tuple[int, int, int] | None, Callable[[], object]] = {}
 
 
 def is_async(function: object) -> bool:
@@ -64,13 +66,14 @@ def _schedule(coroutine: "CoroutineType[Any, Any, Any]", responder: _native.Resp
         else:
             responder.succeed(result)
 
-    scheduled = _running[key] = loop.submit(answer(), coroutine.__qualname__)
-    scheduled.add_done_callback(lambda _: _running.pop(key, None))
+    scheduled = loop.submit(answer(), coroutine.__qualname__)
+    CANCELLERS[key] = scheduled.cancel
+    scheduled.add_done_callback(lambda _: CANCELLERS.pop(key, None))
     # The cancellation may have come between the start of the call and now.
     if responder.is_cancelled:
         scheduled.cancel()
 
 
 def cancel_handler(key: tuple[int, int, int]) -> None:
-    if scheduled := _running.get(key):
-        scheduled.cancel()
+    if cancel := CANCELLERS.get(key):
+        cancel()

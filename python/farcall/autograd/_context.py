@@ -10,8 +10,8 @@ from torch import Tensor
 
 from farcall import _native
 from farcall._base import this_worker
+from farcall._base.cuda_streams import take_from_default_streams
 from farcall._base.errors import RpcError
-from farcall._base.streams import take_from_default_streams
 from farcall.autograd._partial import remember_what_was_sent
 from farcall.autograd._patches import prepare
 

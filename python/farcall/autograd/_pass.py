@@ -15,8 +15,8 @@ from torch.autograd.graph import Node
 from torch.nn import Parameter
 
 from farcall import _native
+from farcall._base.cuda_streams import Made, hand_to_default_streams
 from farcall._base.errors import RpcError
-from farcall._base.streams import Made, hand_to_default_streams
 from farcall._torch import autograd as private
 from farcall._torch.autograd import LeafNode, PythonNode, sequence_number, set_sequence_number
 from farcall._torch.compiled import may_compile_autograd, without_compiled_autograd

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from farcall._base.streams import completed
+from farcall._base.cuda_streams import completed
 from farcall._torch.tensors import is_zero_tensor
 from farcall.channels._channel import Channel, Described
 from farcall.channels._peer_channel import Pair, Parcel, PeerChannel, Receiver, Sender

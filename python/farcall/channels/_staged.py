@@ -15,7 +15,7 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from farcall._base.streams import on_own_stream, wait_for
+from farcall._base.cuda_streams import on_own_stream, wait_for
 from farcall.channels._channel import ACCELERATOR, Channel
 
 __all__ = ["StagedChannel"]

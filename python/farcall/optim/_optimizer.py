@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from farcall import _native, rpc
-from farcall._base.streams import hand_to_default_streams, take_from_default_streams
+from farcall._base.cuda_streams import hand_to_default_streams, take_from_default_streams
 from farcall.autograd._context import entered
 from farcall.optim._settings import Settings, assign, changes
 from farcall.optim._shard import Shard, make_shard

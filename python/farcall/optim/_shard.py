@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from farcall import autograd, rpc
-from farcall._base.streams import hand_to_default_streams
+from farcall._base.cuda_streams import hand_to_default_streams
 from farcall.autograd._context import find
 from farcall.autograd._leaves import claimed, lent
 from farcall.optim._settings import Settings, assign, mirrored

@@ -2,10 +2,12 @@
 
 from farcall._base.errors import CallCancelledError, CallTimeoutError, RpcError, WorkerLostError
 from farcall._base.worker_info import WorkerInfo
+from farcall._calling.actors import ActorRef, actor, lookup
 from farcall._calling.calls import remote, rpc_async, rpc_sync
 from farcall._calling.futures import Future
 from farcall._calling.references import PyRRef, RRef
 from farcall._calling.sharing import share
+from farcall._calling.streams import Stream, rpc_stream
 from farcall._calling.waiting import as_completed, collect_all, wait_all
 from farcall.rpc import backend_registry, functions
 from farcall.rpc._agent import RpcAgent
@@ -36,6 +38,7 @@ from farcall.rpc.functions import expose
 from farcall.serialization import use_pickler
 
 __all__ = [
+    "ActorRef",
     "BackendType",
     "CallCancelledError",
     "CallTimeoutError",
@@ -50,9 +53,11 @@ __all__ = [
     "RpcBackendOptions",
     "RpcError",
     "SharedMemoryPickler",
+    "Stream",
     "TensorPipeRpcBackendOptions",
     "WorkerInfo",
     "WorkerLostError",
+    "actor",
     "all_gather",
     "as_completed",
     "backend_registered",
@@ -70,10 +75,12 @@ __all__ = [
     "init_rpc",
     "is_available",
     "launch",
+    "lookup",
     "on_membership_change",
     "register_backend",
     "remote",
     "rpc_async",
+    "rpc_stream",
     "rpc_sync",
     "share",
     "shutdown",

@@ -19,8 +19,8 @@ from typing import Any, ParamSpec, TypeVar, overload
 import torch
 
 from farcall._base import this_worker
+from farcall._base.cuda_streams import Made
 from farcall._base.errors import CallTimeoutError, RpcError, WorkerLostError
-from farcall._base.streams import Made
 from farcall._base.worker_info import Target
 from farcall._calling.calls import rpc_async
 from farcall._calling.futures import StockFuture

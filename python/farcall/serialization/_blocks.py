@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from farcall._base.streams import current_address
+from farcall._base.cuda_streams import current_address
 from farcall._torch.tensors import is_zero_tensor, storage_identity
 
 __all__ = ["copy_block", "device_block", "locate_tensor", "view_block"]

@@ -13,8 +13,8 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
+from farcall._base.cuda_streams import completed
 from farcall._base.errors import RpcError
-from farcall._base.streams import completed
 from farcall._base.unrecorded import Unrecorded, is_computed
 from farcall._torch import tensors as private
 from farcall.serialization._shards import is_distributed, reduce_distributed

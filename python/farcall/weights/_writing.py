@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from farcall import _native
+from farcall._base.cuda_streams import wait_for
 from farcall._base.errors import RpcError
-from farcall._base.streams import wait_for
 from farcall.serialization._tensors import INTEGER_OF_SIZE, PLAIN_DTYPES
 from farcall.weights._checks import is_dense
 from farcall.weights._plan import Plan

@@ -1,13 +1,14 @@
 //! What a runtime asks of its agent. Each method goes to the part that does the work.
 
 use std::ops::Range;
-use std::process;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farcall_link::{Part, Plugin, Pool};
+use farcall_link::{Part, Pool};
+use farcall_proto::actors::Charter;
 use farcall_proto::backward::{Edge, MessageId};
 use farcall_proto::card::Card;
+use farcall_proto::credit::WindowId;
 use farcall_proto::envelope::{Fault, Format, Op};
 use farcall_proto::gather::Ticket;
 use farcall_proto::share::Pieces;
@@ -15,17 +16,11 @@ use farcall_proto::tensor::Device;
 use farcall_proto::{WorkerId, encode};
 
 use super::Agent;
-use crate::message::routes;
-use crate::status::{Activity, LinkStatus, Status};
+use crate::call::window_before_creation;
 use crate::{
-    Call, Config, Context, Deposit, Download, Error, Event, Gathered, Graph, Invocation, Notify, Outgoing, Pass, Ref,
-    Reply, Target, Value,
+    Actor, Blueprint, Call, Config, Context, Deposit, Download, Error, Event, Gathered, Graph, Invocation, Notify,
+    Outgoing, Pass, Ref, Reply, StreamReader, Target, Value,
 };
-
-/// Snapshots, and calls of each kind, that a status lists.
-const MOST_LISTED: usize = 1000;
-/// Characters that it keeps of a function's name.
-const LONGEST_NAME: usize = 200;
 
 /// The worker.
 impl Agent {
@@ -82,11 +77,7 @@ impl Agent {
 
     /// As [`spawn`](Self::spawn), for a task that may wait for long. It keeps no other from starting.
     pub fn spawn_waiting(&self, task: impl FnOnce() + Send + 'static) {
-        let scheduler = self.scheduler.clone();
-        self.scheduler.spawn(move || {
-            let _place = scheduler.waiter(true).parked();
-            task();
-        });
+        self.scheduler.spawn_waiting(task);
     }
 
     /// Waits until `ready` gives a value. It is asked at first, and after each `notify`.
@@ -137,7 +128,17 @@ impl Agent {
 
     /// Whether sending `message` to `to` neither waits nor calls a channel that may.
     pub fn is_quick(&self, to: WorkerId, message: &Outgoing<'_>) -> bool {
-        self.messenger.is_quick(&self.network.peer(to), message)
+        self.messenger.is_quick(&self.network.peer(to), WindowId::PEER, message)
+    }
+
+    /// The same for a request.
+    pub fn is_quick_to_start(&self, Invocation { to, op, message, .. }: &Invocation<'_>) -> bool {
+        self.messenger.is_quick(&self.network.peer(*to), window_before_creation(op, message), message)
+    }
+
+    /// Reads the stream that `call` has opened. `timeout` bounds the wait for each item.
+    pub fn read(self: &Arc<Self>, call: Arc<Call>, timeout: Option<Duration>) -> StreamReader {
+        StreamReader::new(self, &self.caller, call, timeout)
     }
 
     /// Each pair of devices by which this worker's requests or replies can reach `to`, and its channel's name.
@@ -178,6 +179,24 @@ impl Agent {
             message,
             timeout,
         })
+    }
+}
+
+/// Actors.
+impl Agent {
+    /// Asks for an actor that `message` makes. For one with a name, waits until it has that.
+    pub fn create_actor(&self, blueprint: Blueprint, message: Outgoing<'_>) -> Result<Actor, Error> {
+        self.actors.create(blueprint, message)
+    }
+
+    /// Waits until an actor has `name`.
+    pub fn look_up_actor(&self, name: &str, deadline: Option<Instant>) -> Result<Actor, Error> {
+        self.actors.look_up(name, deadline)
+    }
+
+    /// Makes a handle of the [parts](Actor::parts) that have come in a message.
+    pub fn adopt_actor(&self, charter: Charter, reference: Ref, anchor: Option<Ref>) -> Actor {
+        self.actors.adopt(charter, reference, anchor)
     }
 }
 
@@ -284,47 +303,5 @@ impl Agent {
         graph: impl FnOnce(&Arc<Pass>) -> Result<Arc<dyn Graph>, Fault>,
     ) -> Result<Vec<Edge>, Error> {
         self.passes.trace(context, edges, graph)
-    }
-}
-
-/// Status.
-impl Agent {
-    /// How this worker is joined to another.
-    pub fn link_status(&self, id: WorkerId) -> LinkStatus {
-        let peer = self.network.peer(id);
-        let channels = routes::channels_with(&self.local, &peer).iter().map(|channel| channel.name().to_owned());
-        let (channels, backlog) = (channels.collect(), peer.outbox.backlog());
-        LinkStatus { peer: peer.name(), transport: peer.transport(), channels, backlog }
-    }
-
-    /// What this worker is doing.
-    pub fn status(&self) -> Status {
-        let [running, queued] = self.scheduler.requests(MOST_LISTED).map(|calls| self.describe(calls));
-        let links = self.members().into_iter().map(|card| self.link_status(card.id));
-        Status {
-            pid: process::id(),
-            missing: self.members.missing(),
-            in_shutdown: self.leaving.awaits_group(),
-            links: links.filter(|link| link.transport.is_some()).collect(),
-            running,
-            queued,
-            outgoing: self.describe(self.caller.activities(MOST_LISTED)),
-            unanswered: self.callee.unanswered(),
-            refs: self.references.counts(),
-            contexts: self.contexts.count(),
-            passes: self.passes.count(),
-            snapshots: self.snapshots.status(MOST_LISTED),
-            pooled: self.local.pool.cached() + self.snapshots.regions.spare(),
-        }
-    }
-
-    fn describe(&self, mut calls: Vec<Activity<Instant>>) -> Vec<Activity<Duration, String>> {
-        calls.sort_by_key(|call| call.age);
-        let describe = |call: Activity<Instant>| Activity {
-            function: call.function.chars().take(LONGEST_NAME).collect(),
-            peer: self.network.peer(call.peer).name(),
-            age: call.age.elapsed(),
-        };
-        calls.into_iter().map(describe).collect()
     }
 }

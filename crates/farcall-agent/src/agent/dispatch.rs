@@ -23,6 +23,8 @@ impl Upcalls for Agent {
         let Delivery { envelope, mut parts, size, fate } = delivery;
         let messenger = &self.messenger;
         let shortage = messenger.shortage_of(from, fate, size);
+        // What a stream's writer counts.
+        let size_of_parts = parts.iter().map(|part| part.size() as u64).sum::<u64>();
         let mut open = |contents, enters| -> Result<_, Violation> {
             match shortage {
                 None => messenger.unpack(from, contents, std::mem::take(&mut parts), enters),
@@ -42,6 +44,14 @@ impl Upcalls for Agent {
             Envelope::Reply { call, fault, contents } => {
                 let reply = Reply { fault, message: open(contents, false)? };
                 self.caller.finish(call, from.id, shortage.map_or(Ok(reply), Err));
+            }
+            Envelope::Item(call, contents) => {
+                let size = size_of_parts.saturating_add(trailing_size(&contents));
+                let item = open(contents, false)?;
+                self.caller.take_item(from.id, call, shortage.map_or(Ok((item, size)), Err))?;
+            }
+            Envelope::Handover(handover, contents) => {
+                self.actors.take_handover(from.id, *handover, open(contents, false)?.refs)?;
             }
             Envelope::Gradients(pass, message, contents) => {
                 let mut gradients = open(contents, false)?;
@@ -86,10 +96,19 @@ impl Upcalls for Agent {
             self.seek_rank_zero();
             self.caller.fail_all(Some(peer.id), &Error::Lost(departure));
             self.snapshots.lose(peer.id);
+            if self.leaving.has_group_finished() {
+                self.actors.stop_restarting();
+            }
+            self.actors.lose(peer.id);
         }
         self.callee.release_held(peer.id);
+        self.callee.writers.lose(peer.id);
         self.messenger.transfers.note_loss();
         self.local.news.notify();
+    }
+
+    fn met(&self, card: &Card) {
+        self.actors.join(card);
     }
 
     fn standing(&self) -> Standing {
@@ -117,6 +136,9 @@ impl Agent {
                 self.network.flush(from, Urgency::Now);
             }
             Control::Cancel(call) => self.callee.take_cancellation(from, call),
+            Control::Expire(call) => drop(from.outbox.session().cancel_call(call)),
+            Control::Pull(call, grant) => self.callee.writers.refund(from.id, call, grant),
+            Control::Actors(note) => self.actors.receive(from.id, *note),
             Control::Refs(note) => self.references.receive(from.id, note),
             Control::Contexts(note) => self.contexts.receive(from.id, note),
             Control::Gather(note) => self.gathering.receive(from.id, note)?,

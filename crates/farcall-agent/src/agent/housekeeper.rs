@@ -49,6 +49,7 @@ impl Agent {
                 last_tick = now;
                 self.network.tick(tick);
                 self.snapshots.tick(tick);
+                self.actors.drop_ended_calls();
                 self.check_congestion(&mut jam);
                 self.seek_rank_zero();
             }

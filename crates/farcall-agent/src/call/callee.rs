@@ -7,22 +7,24 @@ use std::time::{Duration, Instant};
 
 use compact_str::CompactString;
 use farcall_link::Buffer;
-use farcall_proto::credit::{Credit, WindowId};
+use farcall_proto::actors::Charter;
+use farcall_proto::credit::Credit;
 use farcall_proto::envelope::{Fault, FaultKind, Format, Op};
 use farcall_proto::session::Start;
 use farcall_proto::{Violation, WorkerId};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::{Caller, Responder};
+use super::{Caller, Responder, Writers};
+use crate::actors::{Actors, TurnTaker, is_actors_own};
 use crate::autograd::Passes;
 use crate::local::Local;
-use crate::message::Messenger;
+use crate::message::{Messenger, window_of};
 use crate::net::{Network, Peer};
 use crate::scheduler::{Class, Job, Lane, Scheduler, Work};
 use crate::status::Activity;
 use crate::trace::{Step, trace};
-use crate::{Error, Incoming, Outgoing, Snapshot};
+use crate::{Error, Incoming, Outgoing, Ref, Snapshot};
 
 /// What a request's envelope says, apart from its contents.
 pub(crate) struct Heading {
@@ -66,6 +68,10 @@ impl Work for Waiting {
         Activity { function: self.function.clone(), peer: self.message.from, age: self.arrived }
     }
 
+    fn is_awaited(&self) -> bool {
+        !self.op.streams()
+    }
+
     fn run(mut self: Box<Self>, lane: Option<Lane>) {
         // One that was held has kept its lane shut, and comes back without one.
         self.responder.lane = self.responder.lane.or(lane);
@@ -80,6 +86,24 @@ impl Work for Waiting {
     }
 }
 
+impl TurnTaker for Waiting {
+    fn take_turn(&mut self) {
+        if let Some(visit) = &mut self.responder.visit {
+            visit.take_turn();
+        }
+    }
+
+    fn is_async(&self, async_methods: &[String]) -> bool {
+        let method = self.function.rsplit('.').next();
+        async_methods.iter().any(|name| Some(name.as_str()) == method)
+    }
+
+    fn lane(&self) -> Option<Lane> {
+        let has_several_turns = self.responder.visit.as_ref()?.instance().charter.get()?.concurrency > 1;
+        has_several_turns.then(|| Lane::Value(self.message.from, self.message.refs[0].key().id))
+    }
+}
+
 pub(crate) struct Callee {
     pub(super) local: Arc<Local>,
     pub(super) scheduler: Arc<Scheduler>,
@@ -87,6 +111,8 @@ pub(crate) struct Callee {
     pub(super) messenger: Arc<Messenger>,
     caller: Arc<Caller>,
     passes: Arc<Passes>,
+    actors: Arc<Actors>,
+    pub writers: Arc<Writers>,
     /// By caller, the requests that wait for the replies to it to drain: at most one of each lane.
     held: Mutex<FxHashMap<WorkerId, Vec<Job>>>,
     /// Requests that have been taken in and not answered.
@@ -102,6 +128,7 @@ impl Callee {
         messenger: &Arc<Messenger>,
         caller: &Arc<Caller>,
         passes: &Arc<Passes>,
+        actors: &Arc<Actors>,
     ) -> Arc<Self> {
         Arc::new(Self {
             local: local.clone(),
@@ -110,6 +137,8 @@ impl Callee {
             messenger: messenger.clone(),
             caller: caller.clone(),
             passes: passes.clone(),
+            actors: actors.clone(),
+            writers: Writers::new(local, scheduler),
             held: Mutex::default(),
             unanswered: AtomicUsize::new(0),
             draining: AtomicBool::new(false),
@@ -139,11 +168,11 @@ impl Callee {
     ) -> Result<(), Violation> {
         self.check_references(peer, &op, &message)?;
         let is_own = peer.id == self.local.id();
-        let charge = op.is_user().then_some(size);
-        let credit = charge.filter(|_| !is_own).map(|size| (WindowId::PEER, Credit::cost(size)));
+        let charge = op.is_user().then(|| (window_of(&op, &message.refs), size));
+        let credit = charge.filter(|_| !is_own).map(|(window, size)| (window, Credit::cost(size)));
         peer.outbox.session().open_call(call, credit)?;
-        if let Some(size) = charge.filter(|_| is_own) {
-            self.messenger.queued_for_self.fetch_add(size, Relaxed);
+        if let Some((window, size)) = charge.filter(|_| is_own) {
+            self.messenger.queued_for_self.add(window, size);
         }
         if let Op::Discover(pass, _) | Op::Backward(pass, _) = &op {
             self.passes.join(*pass, &message);
@@ -154,16 +183,58 @@ impl Callee {
         }
         let arrived = Instant::now();
         let deadline = arrived.checked_add(Duration::from_millis(timeout)).filter(|_| timeout > 0);
-        let responder = Responder::new(self, peer, call, deadline, charge, created);
+        let (instance, created) = if let Op::Construct(_) = op { (created, None) } else { (None, created) };
+        let responder = Responder::new(self, peer, call, deadline, charge, created, op.streams());
         let request = Box::new(Waiting { op, function, message, responder, arrived });
-        if let Some(error) = shortage {
-            request.refuse(error.into());
-        } else if request.op.is_user() && self.turns_calls_away() {
-            request.refuse(Fault::new(FaultKind::Lost(self.local.id()), "it is shutting down"));
-        } else {
-            self.scheduler.submit((lane != 0).then_some(Lane::Caller(peer.id, lane)), Job::Request(request));
+        let refusal = shortage.map(Fault::from).or_else(|| self.refusal_of(&request));
+        match (instance, &request.op, refusal) {
+            (Some(reference), Op::Construct(charter), refusal) => {
+                return self.take_construction(Charter::clone(charter), reference, request, refusal);
+            }
+            (_, _, Some(refusal)) => request.refuse(refusal),
+            (_, op, None) if op.takes_turn() => self.queue_for_turn(request),
+            _ => self.scheduler.submit((lane != 0).then_some(Lane::Caller(peer.id, lane)), Job::Request(request)),
         }
         Ok(())
+    }
+
+    fn refusal_of(&self, request: &Waiting) -> Option<Fault> {
+        let is_turned_away = request.op.is_user() && self.turns_calls_away();
+        // `rpc.Executor` knows by this text that its task has not run.
+        is_turned_away.then(|| Fault::new(FaultKind::Lost(self.local.id()), "it is shutting down"))
+    }
+
+    /// Even after a `refusal` there is an instance, so that each use of the actor is told of that.
+    fn take_construction(
+        &self,
+        charter: Charter,
+        reference: Ref,
+        mut request: Box<Waiting>,
+        refusal: Option<Fault>,
+    ) -> Result<(), Violation> {
+        let Ok(instance) = self.actors.instance_of(&reference) else {
+            request.refuse(Fault::new(FaultKind::Agent, "the reference to the actor is not live"));
+            return Ok(());
+        };
+        let has_anchor = charter.name.is_some() && charter.restarts > 0;
+        let (creator, anchor) = (request.message.from, request.message.refs.pop_if(|_| has_anchor));
+        (request.responder.visit, request.responder.constructs) = (Some(instance.visit(reference.clone())), true);
+        match refusal {
+            Some(refusal) => request.refuse(refusal),
+            None => instance.keep_construction(request),
+        }
+        self.actors.own(creator, &instance, charter, (reference, anchor))
+    }
+
+    fn queue_for_turn(&self, mut request: Box<Waiting>) {
+        let subject = request.message.refs[0].clone();
+        match self.actors.instance_of(&subject) {
+            Ok(instance) => {
+                request.responder.visit = Some(instance.visit(subject));
+                instance.queue(request);
+            }
+            Err(error) => request.refuse(error.into()),
+        }
     }
 
     fn check_references(&self, peer: &Peer, op: &Op, message: &Incoming) -> Result<(), Violation> {
@@ -177,13 +248,13 @@ impl Callee {
 
     pub fn take_cancellation(&self, peer: &Peer, call: u64) {
         let is_news = peer.outbox.session().cancel_call(call);
-        if is_news {
+        if is_news && !self.writers.close(peer.id, call, Error::Cancelled.into()) {
             let (runtime, caller) = (self.local.runtime.clone(), peer.id);
             self.scheduler.spawn(move || runtime.cancel(caller, call));
         }
     }
 
-    /// Gives a request back if it may start. Refuses one that was cancelled, and holds one whose caller has too
+    /// Gives a request back if it may start. Refuses one that was cancelled or is an actor's and overdue, and holds one whose caller has too
     /// many replies unread.
     fn clear_to_start(&self, request: Box<Waiting>) -> Option<Box<Waiting>> {
         let (peer, call) = (&request.responder.peer, request.responder.call);
@@ -198,8 +269,10 @@ impl Callee {
                 return None;
             }
         }
-        if start == Start::Never {
-            request.refuse(Error::Cancelled.into());
+        if start == Start::Never || (request.op.takes_turn() && request.responder.is_overdue()) {
+            let error =
+                if start == Start::Never { Error::Cancelled } else { Error::Timeout("its actor's turn".into()) };
+            request.refuse(error.into());
             return None;
         }
         Some(request)
@@ -215,7 +288,7 @@ impl Callee {
 
     /// Gives a request back unless it must wait for the value that it is about. Its lane goes on meanwhile.
     fn await_subject(&self, mut request: Box<Waiting>) -> Option<Box<Waiting>> {
-        if request.op.subject().is_none() || request.responder.awaited.is_some() {
+        if request.op.subject().is_none() || request.op.takes_turn() || request.responder.awaited.is_some() {
             return Some(request);
         }
         let (subject, caller) = (request.message.refs[0].clone(), request.message.from);
@@ -237,6 +310,9 @@ impl Callee {
 
     fn start_fetch(&self, mut request: Box<Waiting>) {
         let value = request.message.refs[0].value().and_then(Result::ok);
+        if value.as_ref().is_some_and(is_actors_own) {
+            return request.refuse(Fault::new(FaultKind::Agent, "an actor cannot be fetched"));
+        }
         let snapshot = value.as_ref().and_then(|value| value.downcast_ref::<Snapshot>());
         if let Some(snapshot) = snapshot.filter(|snapshot| snapshot.answers(&request.message)) {
             return snapshot.offer(&request.message, request.responder);
@@ -248,8 +324,12 @@ impl Callee {
         self.local.runtime.serve(Request(request));
     }
 
-    fn start(&self, request: Box<Waiting>) {
-        trace(&self.local, Step::Serve(&request.function), &request.responder.peer, request.responder.call);
+    fn start(&self, mut request: Box<Waiting>) {
+        let Waiting { op, function, responder, .. } = &mut *request;
+        trace(&self.local, Step::Serve(op, function), &responder.peer, responder.call);
+        if op.streams() {
+            self.writers.open(responder, function.clone());
+        }
         if request.op == Op::Fetch {
             return self.start_fetch(request);
         }

@@ -9,20 +9,21 @@ use std::time::{Duration, Instant};
 
 use compact_str::CompactString;
 use farcall_link::Ticket;
-use farcall_proto::WorkerId;
+use farcall_proto::credit::WindowId;
 use farcall_proto::envelope::{Control, Envelope, Fault, FaultKind, Op};
+use farcall_proto::{Violation, WorkerId};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::{Call, Reply};
-use crate::local::Local;
-use crate::message::{Messenger, own_lane};
+use crate::local::{Local, deadline};
+use crate::message::{Messenger, own_lane, window_of};
 use crate::net::{Network, Peer, Urgency};
 use crate::refs::References;
 use crate::scheduler::Scheduler;
 use crate::status::Activity;
 use crate::trace::{Step, trace};
-use crate::{Direction, Error, Outgoing, Ref};
+use crate::{Direction, Error, Incoming, Outgoing, Ref};
 
 /// Asynchronous requests this close together share a system call: 8 µs a call instead of 17.
 const BURST: Duration = Duration::from_micros(20);
@@ -50,13 +51,14 @@ struct Sent<'a> {
 
 pub(crate) struct Caller {
     local: Arc<Local>,
-    scheduler: Arc<Scheduler>,
-    network: Arc<Network>,
+    pub(super) scheduler: Arc<Scheduler>,
+    pub(super) network: Arc<Network>,
     references: Arc<References>,
     messenger: Arc<Messenger>,
     table: Mutex<Table>,
     numbers: AtomicU64,
     /// Counts a call until its hook has run, so that shutdown sees no gap before the work that it spawns.
+    /// Streams do not count, since a shutdown closes them.
     unfinished: AtomicUsize,
 }
 
@@ -125,6 +127,54 @@ impl Caller {
         self.scheduler.wait(&call.notify, deadline, &call.function, || call.is_done().then_some(()))
     }
 
+    /// A stream's timeout is for each item, and is its reader's business.
+    fn new_call(
+        &self,
+        peer: Option<&Arc<Peer>>,
+        op: &Op,
+        function: CompactString,
+        timeout: Option<Duration>,
+    ) -> Arc<Call> {
+        Call::new(self.numbers.fetch_add(1, SeqCst), peer, op, function, timeout.filter(|_| !op.streams()))
+    }
+
+    /// Begins a call to an actor whose next owner is not known. Its time runs, and it can be cancelled.
+    pub fn defer(&self, op: &Op, function: CompactString, timeout: Option<Duration>) -> Result<Arc<Call>, Error> {
+        self.local.check_running()?;
+        let call = self.new_call(None, op, function, timeout);
+        self.register(&call, true);
+        self.local.check_running().map_err(|error| self.fail(&call, error))?;
+        Ok(call)
+    }
+
+    /// Sends such a call to `instance`, which takes the place of the first reference of its `message`.
+    pub fn send_deferred(&self, call: &Call, op: Op, lane: u32, instance: Ref, message: Result<Outgoing<'_>, Error>) {
+        let peer = call.peer.get_or_init(|| self.network.peer(instance.key().owner));
+        let send = || {
+            let mut message = message?;
+            message.refs[0] = instance;
+            if let Some((context, _)) = &message.context {
+                context.note_callee(peer.id);
+            }
+            let packed = self.messenger.pack(peer, Direction::Request, message, call.deadline())?;
+            peer.check_live()?;
+            trace(&self.local, Step::Call(&op, &call.function), peer, call.number);
+            let timeout = milliseconds(call.deadline().map(|due| due.saturating_duration_since(Instant::now())));
+            let function = call.function.clone();
+            let envelope = |contents| Envelope::Request { call: call.number, lane, timeout, op, function, contents };
+            self.messenger.capture(self.messenger.transmit(peer, packed, lane, Urgency::Now, envelope)?)
+        };
+        if call.is_done() {
+            return;
+        }
+        if let Err(error) = send() {
+            self.fail(call, call.explain(error));
+        } else if call.error().is_some() {
+            // Whoever ended it meanwhile may have told the callee before the request was there.
+            self.take_back(call, Control::Cancel(call.number));
+        }
+    }
+
     /// A caller that will block gives `attend`, which is called if all that is left is a write to the link.
     fn send<'a>(
         &'a self,
@@ -132,11 +182,12 @@ impl Caller {
         invocation: Invocation<'a>,
         attend: Option<&mut dyn FnMut()>,
     ) -> Result<Sent<'a>, Error> {
-        let call = Call::new(self.numbers.fetch_add(1, SeqCst), peer, &invocation);
         let Invocation { op, function, message, timeout, .. } = invocation;
+        let call = self.new_call(Some(peer), &op, function.clone(), timeout);
         let blocking = attend.is_some();
         if op.is_user() && !message.admitted {
-            self.messenger.await_room(peer, call.deadline(), || call.timed_out())?;
+            let (window, due) = (window_before_creation(&op, &message), deadline(timeout));
+            self.messenger.await_room(peer, window, due, || call.timed_out_after(timeout))?;
         }
         if let Some((context, _)) = &message.context {
             context.note_callee(peer.id);
@@ -155,7 +206,7 @@ impl Caller {
             packed.refs.insert(0, reference.clone());
         }
 
-        trace(&self.local, Step::Call(&function), peer, call.number);
+        trace(&self.local, Step::Call(&op, &function), peer, call.number);
         self.register(&call, !blocking);
         // Checked after registering, so that either this or the sweep that follows a loss ends the call.
         if let Err(error) = self.local.check_running().and_then(|()| peer.check_live()) {
@@ -166,7 +217,7 @@ impl Caller {
         let paced = !blocking && op.is_user() && peer.has_costly_writes();
         let urgency = if paced && self.is_in_burst(&call) { Urgency::Soon } else { Urgency::Now };
         let lane = if op.is_user() || op == Op::Fetch { own_lane() } else { 0 };
-        let timeout = timeout.map_or(0, |timeout| u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX).max(1));
+        let timeout = milliseconds(timeout.filter(|_| !call.streams));
         let envelope = |contents| Envelope::Request { call: call.number, lane, timeout, op, function, contents };
         if let Some(attend) = attend.filter(|_| packed.trailing.is_empty() && peer.id != self.local.id()) {
             attend();
@@ -190,12 +241,12 @@ impl Caller {
     }
 
     fn is_in_burst(&self, call: &Call) -> bool {
-        let last_request = Duration::from_nanos(call.peer.last_request.load(Relaxed));
+        let last_request = Duration::from_nanos(call.peer().map_or(0, |peer| peer.last_request.load(Relaxed)));
         call.began - self.local.began < last_request + BURST
     }
 
     fn register(&self, call: &Arc<Call>, timed_here: bool) {
-        self.unfinished.fetch_add(1, SeqCst);
+        self.unfinished.fetch_add(usize::from(!call.streams), SeqCst);
         let mut table = self.table.lock();
         table.pending.insert(call.number, call.clone());
         if let Some(deadline) = call.deadline().filter(|_| timed_here) {
@@ -212,9 +263,14 @@ impl Caller {
 impl Caller {
     /// Ends a call to `callee`. Returns false if it had ended already.
     pub fn finish(&self, number: u64, callee: WorkerId, outcome: Result<Reply, Error>) -> bool {
+        self.end(number, Some(callee), outcome)
+    }
+
+    /// The same, whoever its callee is if none is given.
+    fn end(&self, number: u64, callee: Option<WorkerId>, outcome: Result<Reply, Error>) -> bool {
         let mut table = self.table.lock();
         let call = match table.pending.entry(number) {
-            Entry::Occupied(entry) if entry.get().peer.id == callee => entry.remove(),
+            Entry::Occupied(entry) if callee.is_none() || entry.get().callee() == callee => entry.remove(),
             _ => return false,
         };
         if let Some(deadline) = call.deadline() {
@@ -222,38 +278,69 @@ impl Caller {
         }
         drop(table);
         let failed = !outcome.as_ref().is_ok_and(|reply| reply.fault.is_none());
-        trace(&self.local, Step::End { failed }, &call.peer, number);
+        if let Some(peer) = call.peer() {
+            trace(&self.local, Step::End { failed }, peer, number);
+        }
         call.end(outcome.and_then(|reply| match &reply.fault {
             Some(fault @ Fault { kind: FaultKind::Lost(_) | FaultKind::Memory, .. }) => {
                 Err(self.network.error_of(fault.clone()))
             }
             _ => Ok(reply),
         }));
-        self.unfinished.fetch_sub(1, SeqCst);
+        self.unfinished.fetch_sub(usize::from(!call.streams), SeqCst);
         call.notify.notify();
         true
     }
 
-    /// Ends a call with `error`, and gives that back.
+    /// Ends a call with `error`, and gives that back. An actor does not start a call that nobody waits for.
     fn fail(&self, call: &Call, error: Error) -> Error {
-        self.finish(call.number, call.peer.id, Err(error.clone()));
+        let was_in_flight = self.end(call.number, None, Err(error.clone()));
+        if was_in_flight && call.takes_turn && matches!(error, Error::CallTimeout { .. } | Error::Interrupted) {
+            self.take_back(call, Control::Expire(call.number));
+        }
         error
     }
 
     pub fn cancel(&self, call: &Call) -> bool {
-        let was_in_flight = !self.local.is_stopped() && self.finish(call.number, call.peer.id, Err(Error::Cancelled));
+        self.cancel_with(call, Error::Cancelled)
+    }
+
+    fn cancel_with(&self, call: &Call, error: Error) -> bool {
+        let was_in_flight = !self.local.is_stopped() && self.end(call.number, None, Err(error));
         if was_in_flight {
-            let withdrawn = call.peer.outbox.session().withdraw_request(call.number);
-            if !withdrawn {
-                self.network.tell(&call.peer, Control::Cancel(call.number), Urgency::Now);
-            }
+            self.take_back(call, Control::Cancel(call.number));
         }
         was_in_flight
     }
 
+    /// Withdraws a request, or sends `word` after it if it has gone.
+    fn take_back(&self, call: &Call, word: Control) {
+        let Some(peer) = call.peer() else { return };
+        let withdrawn = peer.outbox.session().withdraw_request(call.number);
+        if !withdrawn {
+            self.network.tell(peer, word, Urgency::Now);
+        }
+    }
+
+    /// Takes an item of a stream and its size, or the shortage that cost it its parts. That ends the stream.
+    pub fn take_item(
+        &self,
+        from: WorkerId,
+        number: u64,
+        item: Result<(Incoming, u64), Error>,
+    ) -> Result<(), Violation> {
+        let call = self.table.lock().pending.get(&number).filter(|call| call.callee() == Some(from)).cloned();
+        match (call, item) {
+            (Some(call), Ok((item, size))) => call.push_item(item, size)?,
+            (Some(call), Err(shortage)) => drop(self.cancel_with(&call, shortage)),
+            (None, _) => {}
+        }
+        Ok(())
+    }
+
     /// Fails the calls to `callee`, or all, in the order in which they were made.
     pub fn fail_all(&self, callee: Option<WorkerId>, error: &Error) {
-        let concerned = |call: &&Arc<Call>| callee.is_none_or(|callee| call.peer.id == callee);
+        let concerned = |call: &&Arc<Call>| callee.is_none_or(|callee| call.callee() == Some(callee));
         let mut calls: Vec<Arc<Call>> = self.table.lock().pending.values().filter(concerned).cloned().collect();
         calls.sort_unstable_by_key(|call| call.number);
         for call in calls {
@@ -281,7 +368,26 @@ impl Caller {
         (self.unfinished.load(SeqCst) == 0).then_some(made)
     }
 
+    /// The calls in flight, but for streams.
     pub fn activities(&self, most: usize) -> Vec<Activity<Instant>> {
-        self.table.lock().pending.values().take(most).map(|call| call.activity()).collect()
+        let table = self.table.lock();
+        table.pending.values().filter(|call| !call.streams).filter_map(|call| call.activity()).take(most).collect()
     }
+
+    /// The streams that this worker reads: for each, how many items the program has taken and how many wait for it.
+    pub fn streams(&self, most: usize) -> Vec<(Activity<Instant>, (u64, usize))> {
+        let calls: Vec<_> =
+            self.table.lock().pending.values().filter(|call| call.streams).take(most).cloned().collect();
+        calls.iter().filter_map(|call| Some((call.activity()?, call.state.lock().inbox().counts()))).collect()
+    }
+}
+
+/// A timeout as a request states it.
+fn milliseconds(timeout: Option<Duration>) -> u64 {
+    timeout.map_or(0, |timeout| u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX).max(1))
+}
+
+/// The window of a request that does not have the reference that it creates yet, so that its subject is the first.
+pub(crate) fn window_before_creation(op: &Op, message: &Outgoing<'_>) -> WindowId {
+    window_of(if op.takes_turn() { &Op::CallActor } else { op }, &message.refs)
 }

@@ -1,17 +1,19 @@
 //! A call that has been sent, as its caller holds it.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use compact_str::CompactString;
-use farcall_proto::envelope::Fault;
+use farcall_proto::envelope::{Fault, Op};
+use farcall_proto::{Violation, WorkerId};
 use parking_lot::Mutex;
 
+use super::reader::Inbox;
 use crate::net::Peer;
 use crate::status::Activity;
-use crate::{Error, Incoming, Invocation, Notify};
+use crate::{Error, Incoming, Notify};
 
 /// What a callee answered.
 pub struct Reply {
@@ -21,42 +23,85 @@ pub struct Reply {
     pub message: Incoming,
 }
 
-type Hook = Box<dyn FnOnce() + Send>;
+pub(super) type Hook = Box<dyn FnOnce() + Send>;
 
 /// A call that has been sent.
 pub struct Call {
     pub(super) number: u64,
-    pub(super) peer: Arc<Peer>,
+    /// Unset while it waits for an actor to be made again.
+    pub(super) peer: OnceLock<Arc<Peer>>,
     pub(super) function: CompactString,
     pub(super) began: Instant,
     pub(super) notify: Notify,
     timeout: Option<Duration>,
     /// The reply then holds nothing, and the call lives as long as its reference.
     creates: bool,
+    pub(super) streams: bool,
+    pub(super) takes_turn: bool,
     done: AtomicBool,
-    state: Mutex<State>,
+    pub(super) state: Mutex<State>,
 }
 
 #[derive(Default)]
-struct State {
+pub(super) struct State {
     reply: Option<Box<Reply>>,
     error: Option<Box<Error>>,
     hook: Option<Hook>,
+    inbox: Option<Box<Inbox>>,
+}
+
+impl State {
+    /// A stream's items.
+    pub fn inbox(&mut self) -> &mut Inbox {
+        self.inbox.get_or_insert_default()
+    }
 }
 
 impl Call {
-    pub(super) fn new(number: u64, peer: &Arc<Peer>, invocation: &Invocation<'_>) -> Arc<Self> {
+    pub(super) fn new(
+        number: u64,
+        peer: Option<&Arc<Peer>>,
+        op: &Op,
+        function: CompactString,
+        timeout: Option<Duration>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             number,
-            peer: peer.clone(),
-            function: invocation.function.clone(),
+            peer: peer.cloned().map_or_else(OnceLock::new, OnceLock::from),
+            function,
             began: Instant::now(),
             notify: Notify::default(),
-            timeout: invocation.timeout,
-            creates: invocation.op.creates(),
+            timeout,
+            creates: op.creates(),
+            streams: op.streams(),
+            takes_turn: op.takes_turn(),
             done: AtomicBool::new(false),
             state: Mutex::default(),
         })
+    }
+
+    pub(super) fn peer(&self) -> Option<&Arc<Peer>> {
+        self.peer.get()
+    }
+
+    pub(super) fn callee(&self) -> Option<WorkerId> {
+        self.peer().map(|peer| peer.id)
+    }
+
+    /// Keeps an item of `size` bytes for the stream's reader.
+    pub(super) fn push_item(&self, item: Incoming, size: u64) -> Result<(), Violation> {
+        if !self.streams {
+            return Err(Violation::Malformed("item: its call is no stream"));
+        }
+        let mut state = self.state.lock();
+        state.inbox().push(item, size)?;
+        let watchers = std::mem::take(&mut state.inbox().watchers);
+        drop(state);
+        for watcher in watchers {
+            watcher();
+        }
+        self.notify.notify();
+        Ok(())
     }
 
     /// Whether the call has ended.
@@ -102,8 +147,9 @@ impl Call {
         }
         self.done.store(true, Release);
         let hook = state.hook.take();
+        let watchers = state.inbox.as_mut().map(|inbox| std::mem::take(&mut inbox.watchers));
         drop(state);
-        if let Some(hook) = hook {
+        for hook in hook.into_iter().chain(watchers.into_iter().flatten()) {
             hook();
         }
     }
@@ -113,11 +159,12 @@ impl Call {
     }
 
     pub(super) fn timed_out(&self) -> Error {
-        Error::CallTimeout {
-            worker: self.peer.name(),
-            function: self.function.to_string(),
-            limit: self.timeout.unwrap_or_default(),
-        }
+        self.timed_out_after(self.timeout)
+    }
+
+    pub(super) fn timed_out_after(&self, limit: Option<Duration>) -> Error {
+        let worker = self.peer().map_or_else(|| "an actor that has yet to be made again".into(), |peer| peer.name());
+        Error::CallTimeout { worker, function: self.function.to_string(), limit: limit.unwrap_or_default() }
     }
 
     /// Says which call it was that timed out, if `error` is a timeout.
@@ -130,7 +177,7 @@ impl Call {
         self.state.lock().reply.as_ref().is_some_and(|reply| reply.message.has_routed_blocks())
     }
 
-    pub(super) fn activity(&self) -> Activity<Instant> {
-        Activity { function: self.function.clone(), peer: self.peer.id, age: self.began }
+    pub(super) fn activity(&self) -> Option<Activity<Instant>> {
+        Some(Activity { function: self.function.clone(), peer: self.callee()?, age: self.began })
     }
 }

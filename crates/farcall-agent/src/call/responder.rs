@@ -1,13 +1,16 @@
 //! The callee's side of a call that has arrived, until its reply.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use farcall_proto::WorkerId;
+use farcall_proto::credit::WindowId;
 use farcall_proto::envelope::{Control, Envelope, Fault, FaultKind};
 
 use super::Callee;
+use super::writer::Flow;
+use crate::actors::Visit;
 use crate::local::KeptAgent;
 use crate::net::{Peer, Urgency};
 use crate::scheduler::Lane;
@@ -24,8 +27,15 @@ pub struct Responder {
     deadline: Option<Instant>,
     answered: bool,
     created: Option<Ref>,
+    /// Whether it counts among the callee's unanswered calls. A stream does not.
+    is_counted: bool,
+    /// Set for an actor's constructor and its methods.
+    pub(super) visit: Option<Visit>,
+    pub(super) constructs: bool,
+    /// Set for a stream that has started.
+    pub(super) flow: Option<Arc<Flow>>,
     /// These are held until the function starts: the request's size, its lane, and the value that it had to wait for.
-    charge: Option<u64>,
+    charge: Option<(WindowId, u64)>,
     pub(super) lane: Option<Lane>,
     pub(super) awaited: Option<Ref>,
 }
@@ -36,12 +46,36 @@ impl Responder {
         peer: &Arc<Peer>,
         call: u64,
         deadline: Option<Instant>,
-        charge: Option<u64>,
+        charge: Option<(WindowId, u64)>,
         created: Option<Ref>,
+        streams: bool,
     ) -> Self {
-        callee.unanswered.fetch_add(1, SeqCst);
-        let (agent, callee, peer) = (callee.local.keep_agent(), callee.clone(), peer.clone());
-        Self { callee, agent, peer, call, deadline, answered: false, created, charge, lane: None, awaited: None }
+        callee.unanswered.fetch_add(usize::from(!streams), SeqCst);
+        Self {
+            callee: callee.clone(),
+            agent: callee.local.keep_agent(),
+            peer: peer.clone(),
+            call,
+            deadline,
+            answered: false,
+            created,
+            is_counted: !streams,
+            visit: None,
+            constructs: false,
+            flow: None,
+            charge,
+            lane: None,
+            awaited: None,
+        }
+    }
+
+    pub(super) fn is_overdue(&self) -> bool {
+        self.deadline.is_some_and(|deadline| deadline <= Instant::now())
+    }
+
+    /// For a method of an actor, what its constructor gave.
+    pub fn actor(&self) -> Option<Result<Value, Error>> {
+        self.visit.as_ref().filter(|_| !self.constructs).map(Visit::object)
     }
 
     /// The agent that serves the call.
@@ -56,7 +90,7 @@ impl Responder {
 
     /// Whether the answer is [`keep`](Self::keep) rather than [`reply`](Self::reply).
     pub fn creates(&self) -> bool {
-        self.created.is_some()
+        self.created.is_some() || self.constructs
     }
 
     /// Whether the caller has cancelled the call.
@@ -80,15 +114,17 @@ impl Responder {
 
     /// Stops counting the request against its caller's credit.
     pub(super) fn refund(&mut self) {
-        let Some(size) = self.charge.take() else { return };
+        let Some((window, size)) = self.charge.take() else { return };
         let Callee { local, network, messenger, .. } = &*self.callee;
         if self.peer.id == local.id() {
-            messenger.queued_for_self.fetch_sub(size, Relaxed);
+            messenger.queued_for_self.remove(window, size);
             return;
         }
         let grant = self.peer.outbox.session().release_credit(self.call);
         if let Some((window, credit)) = grant {
-            network.tell(&self.peer, Control::Grant(window, credit), Urgency::Now);
+            // An actor's window gets a grant whenever it has drained, which can share a write with the reply.
+            let urgency = if window == WindowId::PEER { Urgency::Now } else { Urgency::Soon };
+            network.tell(&self.peer, Control::Grant(window, credit), urgency);
         }
     }
 
@@ -103,9 +139,16 @@ impl Responder {
     }
 
     /// Makes `value` the value of the reference that the call creates.
-    pub fn keep(mut self, value: Value) {
+    pub fn keep(self, value: Value) {
+        self.keep_actor(value, Vec::new());
+    }
+
+    /// The same, with the names of the methods that only start a coroutine if the value is an actor's object.
+    pub fn keep_actor(mut self, value: Value, async_methods: Vec<String>) {
         if let Some(reference) = self.created.take() {
             reference.fulfil(Ok(value));
+        } else if let Some(visit) = self.visit.as_ref().filter(|_| self.constructs) {
+            visit.instance().open(Ok(value), async_methods);
         }
         self.answer(None, Outgoing::default());
     }
@@ -117,18 +160,31 @@ impl Responder {
         }
         self.started();
         self.peer.outbox.session().close_call(self.call);
+        // A reader must not take a stream that was cut short for a whole one.
+        if let Some(closure) = self.flow.as_ref().and_then(|flow| flow.closure()) {
+            (fault, message) = (Some(closure), Outgoing::default());
+        }
         trace(&self.callee.local, Step::Answer { failed: fault.is_some() }, &self.peer, self.call);
-        if let Some(reference) = self.created.take() {
-            // Whoever uses the reference is told. The creator learns only that there is an outcome.
+        if self.creates() {
+            // Whoever uses the value is told, unless there is one. The creator learns only that there is an outcome.
             let fault = fault.take().unwrap_or_else(|| Fault::new(FaultKind::Agent, "the call made no value"));
-            reference.fulfil(Err(fault));
+            match (self.created.take(), &self.visit) {
+                (Some(reference), _) => reference.fulfil(Err(fault)),
+                (None, Some(visit)) => visit.instance().open(Err(fault), Vec::new()),
+                (None, None) => {}
+            }
             message = Outgoing::default();
         }
         let is_wanted = !self.callee.local.is_stopped() && !self.peer.is_gone();
         if is_wanted && let Err(error) = self.send(fault, message) {
             let _nothing_else_can_be_said = self.send(Some(error.into()), Outgoing::default());
         }
-        self.callee.unanswered.fetch_sub(1, SeqCst);
+        // Only now may the actor's next method change what the reply was read from.
+        self.visit = None;
+        if self.flow.take().is_some() {
+            self.callee.writers.remove(self.peer.id, self.call);
+        }
+        self.callee.unanswered.fetch_sub(usize::from(self.is_counted), SeqCst);
     }
 
     fn send(&self, fault: Option<Fault>, message: Outgoing<'_>) -> Result<(), Error> {
@@ -136,7 +192,8 @@ impl Responder {
         let urgency = if peer.has_costly_writes() && scheduler.has_next_job() { Urgency::Soon } else { Urgency::Now };
         let packed = messenger.pack(peer, Direction::Reply, message, self.deadline)?;
         let envelope = |contents| Envelope::Reply { call: self.call, fault, contents };
-        messenger.capture(messenger.transmit(peer, packed, 0, urgency, envelope)?)
+        let lane = self.flow.as_ref().map_or(0, |flow| flow.lane);
+        messenger.capture(messenger.transmit(peer, packed, lane, urgency, envelope)?)
     }
 }
 

@@ -143,6 +143,20 @@ impl Leaving {
             .map_err(|stop| stop.into_error(|| Error::Timeout("this worker's calls to end".into())))
     }
 
+    /// Closes the streams that this worker writes, and waits for their generators to wind up. One that makes no
+    /// item within the worker's timeout is left behind.
+    pub fn close_streams(&self, deadline: Option<Instant>) -> Result<(), Error> {
+        let (writers, due) = (&self.callee.writers, self::deadline(self.local.timeout()));
+        writers.shut();
+        let step = || match due.map(|due| due.checked_duration_since(Instant::now())) {
+            _ if writers.count() == 0 => Break(()),
+            Some(None) => Break(()),
+            left => Continue(left.flatten().unwrap_or(Duration::MAX)),
+        };
+        let timed_out = || Error::Timeout("a stream's generator to reach its next yield".into());
+        self.scheduler.repeat(deadline, step).map_err(|stop| stop.into_error(timed_out))
+    }
+
     /// Lets the last bytes go out, and tells every peer that this worker leaves.
     pub fn say_goodbye(&self, finished: bool) {
         let network = &self.network;

@@ -228,6 +228,7 @@ impl Members {
     fn welcome(&self, peer: &Arc<Peer>) {
         let Some(card) = peer.card() else { return };
         self.gathering.add_member(card);
+        self.network.report_meeting(card);
         self.network.dial_if_needed(peer);
         self.announce(Event { card: card.clone(), change: Change::Joined });
     }

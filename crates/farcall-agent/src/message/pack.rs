@@ -44,9 +44,16 @@ pub(crate) fn trailing_size(contents: &Contents) -> u64 {
     transferred.fold(0, |sum, routed| sum.saturating_add(routed.size))
 }
 
+impl Packed<'_> {
+    /// Bytes in its parts, and in the chunks that follow it.
+    pub fn size(&self) -> u64 {
+        self.parts.iter().map(Part::size).fold(trailing_size(&self.contents), u64::saturating_add)
+    }
+}
+
 impl Outgoing<'_> {
     /// Bytes in the body, buffers and blocks.
-    pub(super) fn size(&self) -> u64 {
+    pub fn size(&self) -> u64 {
         let blocks = self.blocks.iter().map(|(_, _, size)| *size);
         self.buffers.iter().map(Part::size).chain(blocks).fold(self.body.size(), u64::saturating_add)
     }

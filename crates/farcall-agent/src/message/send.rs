@@ -9,20 +9,22 @@ use std::time::{Duration, Instant};
 
 use farcall_link::channel::Chunks;
 use farcall_link::{Part, Ticket, Withdrawn};
-use farcall_proto::credit::Credit;
-use farcall_proto::envelope::{Contents, Envelope};
+use farcall_proto::credit::{Credit, WindowId};
+use farcall_proto::envelope::{Contents, Envelope, Op};
 use farcall_proto::frame::{self, Fate};
 use farcall_proto::session::{Label, Role};
 use farcall_proto::tensor::Device;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::limit::Limit;
 use super::pack::{Packed, trailing_size};
 use super::transfer::abandonment;
 use super::{Messenger, Outgoing, routes};
-use crate::Error;
 use crate::net::{Delivery, Peer, Urgency};
 use crate::scheduler::Polled;
+use crate::{Error, Ref};
 
 /// Up to this size a message is copied at once, and sending it never waits for the link.
 const QUICK: u64 = 12 << 10;
@@ -45,32 +47,62 @@ pub(crate) fn own_lane() -> u32 {
     LANE.with(|lane| *lane)
 }
 
+/// The window in which a request with these references pays.
+pub(crate) fn window_of(op: &Op, refs: &[Ref]) -> WindowId {
+    let actor = op.subject().filter(|_| op.takes_turn()).and_then(|subject| refs.get(subject));
+    actor.map_or(WindowId::PEER, |actor| WindowId::of_actor(actor.key().id))
+}
+
+/// Bytes of this worker's requests to itself that have not started, by window.
+#[derive(Default)]
+pub(crate) struct OwnBacklog(Mutex<FxHashMap<WindowId, u64>>);
+
+impl OwnBacklog {
+    fn of(&self, window: WindowId) -> u64 {
+        self.0.lock().get(&window).copied().unwrap_or(0)
+    }
+
+    pub fn add(&self, window: WindowId, size: u64) {
+        *self.0.lock().entry(window).or_default() += size;
+    }
+
+    pub fn remove(&self, window: WindowId, size: u64) {
+        let mut windows = self.0.lock();
+        if let Some(left @ 1..) = windows.remove(&window).map(|queued| queued - size) {
+            windows.insert(window, left);
+        }
+    }
+}
+
 impl Messenger {
-    /// Whether sending `message` to `peer` neither waits nor calls a channel that may.
-    pub fn is_quick(&self, peer: &Peer, message: &Outgoing<'_>) -> bool {
+    /// Whether sending `message` to `peer`, in `window`, neither waits nor calls a channel that may.
+    pub fn is_quick(&self, peer: &Peer, window: WindowId, message: &Outgoing<'_>) -> bool {
         let described = (message.blocks.len() + message.refs.len()) as u64;
         let is_plain = || {
             message.blocks.iter().all(|(_, device, _)| *device == Device::CPU) && routes::is_plain(&self.local, peer)
         };
         message.size().saturating_add(DESCRIPTION * described) <= QUICK
-            && self.has_room(peer)
+            && self.has_room(peer, window)
             && (message.blocks.is_empty() || is_plain())
     }
 
-    fn has_room(&self, peer: &Peer) -> bool {
-        let backlog =
-            if peer.id == self.local.id() { self.queued_for_self.load(Relaxed) } else { peer.outbox.backlog() };
+    fn has_room(&self, peer: &Peer, window: WindowId) -> bool {
+        let backlog = match peer.id == self.local.id() {
+            true => self.queued_for_self.of(window),
+            false => peer.outbox.session().backlog_of(window),
+        };
         backlog < self.local.config.settings.queue_limit
     }
 
-    /// Waits until more requests may queue for `peer`.
+    /// Waits until more requests may queue for `peer` in `window`.
     pub fn await_room(
         &self,
         peer: &Peer,
+        window: WindowId,
         deadline: Option<Instant>,
         timeout: impl FnOnce() -> Error,
     ) -> Result<(), Error> {
-        if self.has_room(peer) {
+        if self.has_room(peer, window) {
             return Ok(());
         }
         if !self.warned_of_backlog.swap(true, Relaxed) {
@@ -82,7 +114,11 @@ impl Messenger {
         }
         let _place = self.scheduler.waiter(true).parked();
         let step = || {
-            if self.has_room(peer) { ControlFlow::Break(()) } else { ControlFlow::Continue(Duration::from_millis(1)) }
+            if self.has_room(peer, window) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(Duration::from_millis(1))
+            }
         };
         self.scheduler.repeat(deadline, step).map_err(|stop| stop.into_error(timeout))
     }
@@ -104,8 +140,12 @@ impl Messenger {
             contents.routed[place].loan = self.pairs.lend(peer, loan);
         }
         let envelope = envelope(contents);
-        let role = if let Envelope::Reply { .. } = envelope { Role::Reply } else { Role::Other };
-        let label = Label { lane, role, ..Label::default() };
+        let (role, window) = match &envelope {
+            Envelope::Reply { .. } | Envelope::Item(..) => (Role::Reply, WindowId::PEER),
+            Envelope::Request { op, .. } => (Role::Other, window_of(op, &refs)),
+            _ => (Role::Other, WindowId::PEER),
+        };
+        let label = Label { window, lane, role };
         let ticket = self.enqueue(peer, envelope, parts, label, urgency)?;
         if trailing.is_empty() {
             return Ok(ticket);

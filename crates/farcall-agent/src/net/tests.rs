@@ -43,6 +43,8 @@ impl Upcalls for Recorder {
         self.departures.lock().push(departure);
     }
 
+    fn met(&self, _: &Card) {}
+
     fn standing(&self) -> Standing {
         Standing::Joining(None)
     }

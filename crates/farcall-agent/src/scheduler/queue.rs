@@ -40,6 +40,11 @@ pub(crate) trait Work: Send {
 
     fn activity(&self) -> Activity<Instant>;
 
+    /// Whether a graceful shutdown waits for it.
+    fn is_awaited(&self) -> bool {
+        true
+    }
+
     /// Runs it. It must open `lane`, which is shut behind it, even if it panics.
     fn run(self: Box<Self>, lane: Option<Lane>);
 
@@ -57,6 +62,13 @@ impl Job {
         match self {
             Self::Request(work) => work.class(),
             Self::Task(_) => Class::Service,
+        }
+    }
+
+    pub(super) fn is_awaited(&self) -> bool {
+        match self {
+            Self::Request(work) => work.is_awaited(),
+            Self::Task(_) => true,
         }
     }
 
@@ -81,8 +93,8 @@ impl Queue {
         !self.ready[class as usize].is_empty()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.ready.iter().all(VecDeque::is_empty) && self.behind.values().all(VecDeque::is_empty)
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.ready.iter().flatten().map(|(_, job)| job).chain(self.behind.values().flatten())
     }
 
     pub fn push(&mut self, lane: Option<Lane>, job: Job) {
@@ -103,11 +115,6 @@ impl Queue {
             Some(job) => self.ready[job.class() as usize].push_back((Some(lane), job)),
             None => drop(self.behind.remove(&lane)),
         }
-    }
-
-    pub fn activities(&self) -> impl Iterator<Item = Activity<Instant>> {
-        let jobs = self.ready.iter().flatten().map(|(_, job)| job).chain(self.behind.values().flatten());
-        jobs.filter_map(Job::activity)
     }
 
     /// Removes the requests of one class.

@@ -42,6 +42,13 @@ pub(super) struct Taken {
     pub began: Instant,
 }
 
+/// The job of a busy thread.
+pub(super) struct Running {
+    /// Set if it is a request.
+    pub activity: Option<Activity<Instant>>,
+    pub is_awaited: bool,
+}
+
 #[derive(Default)]
 pub(super) struct State {
     pub queue: Queue,
@@ -51,12 +58,12 @@ pub(super) struct State {
     places: [usize; 2],
     taken: [usize; 2],
     pub parked: usize,
-    /// What each busy thread runs, if it is a request.
-    pub running: FxHashMap<u64, Option<Activity<Instant>>>,
+    pub running: FxHashMap<u64, Running>,
     /// The thread and start of the newest job, while that runs and does not wait.
     pub newest: Option<(u64, Instant)>,
     /// The last job took long, so the next need not wait to see.
     pub slow: bool,
+    /// Counts those that a shutdown waits for.
     pub jobs_begun: u64,
     /// Changes whenever a user's function starts or resumes.
     pub user_progress: u64,
@@ -143,9 +150,10 @@ impl State {
         self.slow |= self.newest.is_some();
         self.newest = Some((thread.number, began));
         self.taken[class as usize] += 1;
-        self.running.insert(thread.number, job.activity());
+        let is_awaited = job.is_awaited();
+        self.running.insert(thread.number, Running { activity: job.activity(), is_awaited });
         self.user_progress += u64::from(class == Class::User);
-        (self.jobs_begun, self.load) = (self.jobs_begun + 1, self.load + 1);
+        (self.jobs_begun, self.load) = (self.jobs_begun + u64::from(is_awaited), self.load + 1);
         Some(Taken { job, lane, class, began })
     }
 

@@ -21,7 +21,7 @@ const BATCH: usize = 64;
 /// A look that moves this many bytes has met a transfer, which is worth spinning for.
 const BULK: usize = 32 << 10;
 /// As much as Python gives its own threads.
-const STACK: usize = 8 << 20;
+pub(crate) const STACK: usize = 8 << 20;
 /// How long after the system has refused a thread it is asked again.
 pub(super) const RETRY: Duration = Duration::from_millis(100);
 

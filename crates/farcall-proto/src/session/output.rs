@@ -61,6 +61,9 @@ impl<P: Bytes> Queued<P> {
 struct Backlog {
     all: u64,
     replies: u64,
+    /// Those that pay in each window but the peer's, and their sum.
+    windows: FxHashMap<WindowId, u64>,
+    of_windows: u64,
 }
 
 impl Backlog {
@@ -69,6 +72,13 @@ impl Backlog {
         self.all = self.all - message.weight + weight;
         if message.label.role == Role::Reply {
             self.replies = self.replies - message.weight + weight;
+        }
+        if message.label.window != WindowId::PEER {
+            self.of_windows = self.of_windows - message.weight + weight;
+            let own = self.windows.remove(&message.label.window).unwrap_or(0) - message.weight + weight;
+            if own > 0 {
+                self.windows.insert(message.label.window, own);
+            }
         }
         message.weight = weight;
     }
@@ -202,6 +212,13 @@ impl<P: Bytes> Output<P> {
 
     pub fn backlog(&self) -> u64 {
         self.backlog.all + self.tape.unwritten_size()
+    }
+
+    pub fn backlog_of(&self, window: WindowId) -> u64 {
+        match window {
+            WindowId::PEER => self.backlog() - self.backlog.of_windows,
+            _ => self.backlog.windows.get(&window).copied().unwrap_or(0),
+        }
     }
 
     pub fn unsent_replies(&self) -> u64 {

@@ -1,5 +1,6 @@
 //! One envelope of each kind, with every field set.
 
+use farcall_proto::actors::{self, ActorId, Charter, Handover, InstanceId};
 use farcall_proto::backward::{Edge, MessageId, PassId};
 use farcall_proto::contexts::{self, ContextId};
 use farcall_proto::credit::{Credit, WindowId};
@@ -10,6 +11,7 @@ use farcall_proto::refs::{self, RefId, RefKey};
 use farcall_proto::roster::Snapshot;
 use farcall_proto::share::{self, Location, Manifest, Offer, Pieces, Supply};
 use farcall_proto::shutdown;
+use farcall_proto::stream::Grant;
 use farcall_proto::tensor::{DataType, Descriptor, Device};
 use smallvec::smallvec;
 
@@ -20,6 +22,36 @@ const MESSAGE: MessageId = MessageId { time: 8, sender: WORKER };
 const ID: RefId = RefId { creator: WORKER, serial: 9 };
 const LOCATION: Location = Location { pid: 1, descriptor: 2, file: (3, 4), stamp: 5 };
 const KEY: RefKey = RefKey { owner: WORKER, id: ID };
+const ACTOR: ActorId = ActorId { creator: WORKER, serial: 10 };
+const INSTANCE: InstanceId = InstanceId { actor: ACTOR, generation: 2 };
+
+fn charter() -> Charter {
+    Charter {
+        instance: INSTANCE,
+        name: Some("a".into()),
+        class: "C".into(),
+        concurrency: 3,
+        restarts: 4,
+        own_thread: true,
+    }
+}
+
+fn actor_notes() -> [actors::Note; 11] {
+    use actors::Note::*;
+    [
+        Claim(INSTANCE, "a".into()),
+        Verdict(INSTANCE, Ok(())),
+        Placed(INSTANCE, Err(WORKER)),
+        Announce(INSTANCE, Some("a".into())),
+        Withdraw(INSTANCE),
+        Ask(INSTANCE, Some(3)),
+        Await(ACTOR),
+        Dismiss(ACTOR),
+        Over(ACTOR),
+        Stop(INSTANCE),
+        Stopped(INSTANCE),
+    ]
+}
 
 fn contents() -> Contents {
     let (source, target) = (Device::CPU, Device { kind: "cuda".into(), index: 1 });
@@ -112,6 +144,9 @@ fn controls() -> Vec<Control> {
     let mut controls = vec![
         Control::Grant(WindowId(2), Credit::cost(100)),
         Control::Cancel(1),
+        Control::Expire(1),
+        Control::Pull(1, Grant { items: 2, bytes: 3 }),
+        Control::Grant(WindowId::of_actor(ID), Credit::cost(100)),
         Control::Abort(PASS, "why".into()),
         Control::Missing(vec![1, 2]),
         Control::Roster(Ok(snapshot)),
@@ -125,6 +160,7 @@ fn controls() -> Vec<Control> {
     controls.extend(gathers.map(Control::Gather));
     controls.extend(pairings().map(|note| Control::Pairing(note.into())));
     controls.extend(sharings().into_iter().map(|note| Control::Share(note.into())));
+    controls.extend(actor_notes().map(|note| Control::Actors(note.into())));
     controls
 }
 
@@ -141,6 +177,12 @@ pub fn all() -> Vec<Envelope> {
         discover,
         backward,
         Op::Progress(PASS),
+        Op::Stream,
+        Op::StreamOn,
+        Op::Construct(charter().into()),
+        Op::CallActor,
+        Op::CreateByActor,
+        Op::StreamActor,
     ];
     let request = |op| Envelope::Request {
         call: 1,
@@ -165,6 +207,8 @@ pub fn all() -> Vec<Envelope> {
         Envelope::Reply { call: 1, fault: None, contents: contents() },
         Envelope::Gradients(PASS, MESSAGE, contents()),
         Envelope::Chunk(5),
+        Envelope::Item(1, contents()),
+        Envelope::Handover(Handover { charter: charter(), lookup: Some(1) }.into(), contents()),
         Envelope::Piece(KEY, 6),
         Envelope::Reply {
             call: 1,

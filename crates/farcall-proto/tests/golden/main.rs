@@ -140,7 +140,8 @@ fn agreed_limits() -> String {
     let sizes =
         [SMALL, UNACKNOWLEDGED, MESSAGE, ENVELOPE, TENSORS, PARTS, DIMENSIONS, HANDSHAKE, BUDGET, PIECE, PIECES_ASKED];
     let costs = hex(&encode(&[Credit::cost(0), Credit::cost(BUDGET / 2), Credit::cost(BUDGET / 2 + 1)]));
-    format!("limits: {FRAME} {OPEN_MESSAGES} {NAME} {RANKS} {sizes:?} {costs}")
+    let streams = format!("{FIRST_ITEMS} {MOST_ITEMS} {ITEM_BYTES}");
+    format!("limits: {FRAME} {OPEN_MESSAGES} {NAME} {ACTOR_NAME} {RANKS} {sizes:?} {costs} {streams}")
 }
 
 #[test]

@@ -4,7 +4,7 @@
 //!
 //! 1. its name has not been given another value since this worker joined, and
 //! 2. the recipient has that name too. Its card lists what it had when it joined. About any other it is asked, once.
-//!    For a snapshot, every member's card must list it.
+//!    While the recipient is not known, as for a snapshot, every member's card must list it.
 //!
 //! A recipient that has come by the name since it said no uses its own definition in place of the one that arrives.
 
@@ -40,11 +40,21 @@ enum Answer {
 static ANSWERS: Mutex<BTreeMap<(WorkerId, String), Answer>> = Mutex::new(BTreeMap::new());
 
 /// The fields of a [`Recipient`].
-type Addressed = (Arc<Agent>, WorkerId, Option<Duration>, bool);
+type Addressed = (Arc<Agent>, WorkerId, Option<Duration>, Audience);
 
 thread_local! {
     /// The recipient for which this thread's picklers work.
     static ADDRESSED: RefCell<Option<Addressed>> = const { RefCell::new(None) };
+}
+
+/// Who may read a message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Audience {
+    One,
+    /// One worker, which is not known yet.
+    AnyWorker,
+    /// Any number of workers, since the message is a snapshot.
+    AnyReader,
 }
 
 /// The worker that a message is for.
@@ -54,22 +64,26 @@ pub struct Recipient<'a> {
     pub id: WorkerId,
     /// That of the message's call.
     pub timeout: Option<Duration>,
-    /// Whether the message is a snapshot, which any worker may read. `id` is then this worker's.
-    pub is_any_reader: bool,
+    /// Unless it is one worker, `id` is this worker's.
+    pub audience: Audience,
 }
 
 impl<'a> Recipient<'a> {
     pub fn new(agent: &'a Arc<Agent>, id: WorkerId, timeout: Option<Duration>) -> Self {
-        Self { agent, id, timeout, is_any_reader: false }
+        Self { agent, id, timeout, audience: Audience::One }
     }
 
     pub fn any_reader(agent: &'a Arc<Agent>) -> Self {
-        Self { agent, id: agent.id(), timeout: None, is_any_reader: true }
+        Self { agent, id: agent.id(), timeout: None, audience: Audience::AnyReader }
+    }
+
+    pub fn any_worker(agent: &'a Arc<Agent>) -> Self {
+        Self { audience: Audience::AnyWorker, ..Self::any_reader(agent) }
     }
 
     /// Runs `work`, whose picklers may ask [`goes_by_name`].
     pub fn addressing<T>(self, work: impl FnOnce() -> T) -> T {
-        let outer = ADDRESSED.replace(Some((self.agent.clone(), self.id, self.timeout, self.is_any_reader)));
+        let outer = ADDRESSED.replace(Some((self.agent.clone(), self.id, self.timeout, self.audience)));
         let done = work();
         ADDRESSED.set(outer);
         done
@@ -80,12 +94,14 @@ impl<'a> Recipient<'a> {
         let py = name.py();
         let firsts = hooks(py).first_definitions.bind(py);
         match firsts.get_item(name)? {
-            Some(first) if !first.is(definition) => return Ok(self.id == self.agent.id() && !self.is_any_reader),
+            Some(first) if !first.is(definition) => {
+                return Ok(self.id == self.agent.id() && self.audience == Audience::One);
+            }
             Some(_) => {}
             None => firsts.set_item(name, definition)?,
         }
         let name = name.to_str()?;
-        if self.is_any_reader {
+        if self.audience != Audience::One {
             return Ok(self.agent.members().iter().all(|card| card.definitions.contains(name)));
         }
         let is_listed = self.agent.card_of(self.id).is_some_and(|card| card.definitions.contains(name));
@@ -180,7 +196,7 @@ pub fn is_definition(value: &Bound<'_, PyAny>) -> bool {
 #[pyfunction]
 pub fn goes_by_name(definition: &Bound<'_, PyAny>) -> PyResult<bool> {
     let py = definition.py();
-    let Some((agent, id, timeout, is_any_reader)) = ADDRESSED.with_borrow(Clone::clone) else { return Ok(true) };
+    let Some((agent, id, timeout, audience)) = ADDRESSED.with_borrow(Clone::clone) else { return Ok(true) };
     let Ok(module) = definition.getattr(intern!(py, "__module__"))?.cast_into::<PyString>() else { return Ok(true) };
     if is_registered_by_value(py, module.to_str()?)? {
         return Ok(false);
@@ -198,5 +214,5 @@ pub fn goes_by_name(definition: &Bound<'_, PyAny>) -> PyResult<bool> {
     if !path.contains('.') && !found.is(definition) {
         return Ok(false);
     }
-    Recipient { agent: &agent, id, timeout, is_any_reader }.shares(&outermost, &found)
+    Recipient { agent: &agent, id, timeout, audience }.shares(&outermost, &found)
 }
