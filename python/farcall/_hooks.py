@@ -14,6 +14,7 @@ from farcall._base.unrecorded import Unrecorded, is_computed
 from farcall._calling import references
 from farcall._serving import actors, generators, handlers
 from farcall._serving.exposed import EXPOSED
+from farcall._serving.stacks import stacks
 from farcall._torch import cuda, profiler
 from farcall._torch.tensors import IS_WITHOUT_TANGENTS, from_dlpack
 from farcall.autograd._aliases import find_aliases, join_aliases
@@ -98,6 +99,7 @@ def connect() -> None:
             thread_state_probes=thread_state.PROBES,
             clean_thread=thread_state.clean,
             set_state_aside=thread_state.set_aside,
+            stacks=stacks,
             is_profiling=profiler.IS_RUNNING,
             profiler_range=profiler.Range,
             describe_error=_exceptions.describe,

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import io
+import itertools
 import json
 import os
+import re
 import socket
 import sys
 
@@ -68,6 +70,53 @@ def test_it_shows_links_calls_references_and_contexts(cluster, status, transport
 
     table = cluster.run(sys.executable, "-m", "farcall", "status", f"tcp://127.0.0.1:{os.environ['MASTER_PORT']}")
     assert ["w1", "running", "stall", "from", "w0"] in [line.split()[:5] for line in table.splitlines()]
+
+
+class Queue:
+    def wait(self):
+        stall()
+
+
+def keep_a_busy_actor_and_a_stream():
+    actor = farcall.rpc.actor("w1", Queue, name="line\n\x1b[2J", restarts=2)
+    kept.extend([actor.rpc_async().wait() for _ in range(3)])
+    kept.append(farcall.rpc.rpc_stream("w1", itertools.count))
+    next(kept[-1])
+
+
+def test_it_shows_actors_streams_and_clients(cluster, status):
+    caller, _ = cluster.group(2)
+    client = cluster.worker("client")
+    name = client.do(lambda: farcall.rpc.connect() and rpc.get_worker_info().name)
+    caller.do(keep_a_busy_actor_and_a_stream)
+    wait_for("stalled")
+
+    def streams():
+        found = by_name(status).values()
+        return [(s["state"], s["function"], s["items"] + s["unread"]) for worker in found for s in worker["streams"]]
+
+    until(lambda: streams() == [("reading", "count", 64), ("held_back", "count", 64)])
+    rows = [line.split() for line in status()[1].splitlines()]
+    assert ["w1", "Queue", "line\\n\\x1b[2J", "w0", "up", "1", "of", "1", "2", "0", "of", "2"] in rows
+    assert ["w0", "reading", "count", "from", "w1", "1", "and", "63", "unread"] in [row[:9] for row in rows]
+    assert ["w1", "held", "back", "count", "to", "w0", "64"] in [row[:7] for row in rows]
+    assert [name, socket.gethostname(), "w0", "(shm),", "w1", "(shm)"] in rows
+
+
+def test_it_prints_each_workers_stacks_or_why_it_cannot(cluster, status):
+    caller, _, stuck = cluster.group(3)
+    caller.start(rpc.rpc_sync, "w1", Queue().wait)
+    wait_for("stalled")
+    assert "stacks" not in by_name(status)["w1"]
+    stuck.start(lambda: post("stuck") or ctypes.PyDLL(None).pause())
+    wait_for("stuck")
+    until(lambda: by_name(status, "--stacks")["w2"]["stacks_error"], "w2 to hold the GIL")
+
+    code, output = status("--stacks")
+    assert code == 0
+    assert re.search(r"w0, MainThread:\n(  .*\n)*  .* in rpc_sync: ", output)
+    assert re.search(rf"w1, a thread of farcall's:\n  {re.escape(__file__)}:\d+ in wait: stall\(\)\n", output)
+    assert re.search("w2 cannot give its stacks: .*hold the GIL", output)
 
 
 def test_it_answers_while_python_is_stuck_on_the_stores_host(cluster, status):

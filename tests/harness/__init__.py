@@ -22,7 +22,7 @@
 - `pytest --on torch` runs a test on torch's own RPC, for comparison.
 """
 
-from harness.calls import echo, ping, status
+from harness.calls import echo, heap_in_use, ping, status
 from harness.cluster import Cluster, init, shut_down
 from harness.hosts import Host
 from harness.waiting import DEADLINE, Hung, peek, post, stall, until, wait_for
@@ -37,6 +37,7 @@ __all__ = [
     "Hung",
     "Worker",
     "echo",
+    "heap_in_use",
     "init",
     "peek",
     "ping",

@@ -14,7 +14,7 @@ import time
 
 import soak_load as load
 
-from harness import MIB, Hung, shut_down, until
+from harness import MIB, Hung, heap_in_use, shut_down, until
 
 PEER_TIMEOUT = 4
 SHORT, LASTING = (0.1, 1.0), (PEER_TIMEOUT + 1.5, PEER_TIMEOUT + 3)
@@ -144,7 +144,7 @@ class Soak:
             self.counts[fault.__name__] += 1
             self.check_progress()
             time.sleep(self.random.uniform(0.5, 2))  # a spell of calm
-            memory = [round(size / MIB, 1) for size in (elder.rss(), elder.do(load.heap_in_use))]
+            memory = [round(size / MIB, 1) for size in (elder.rss(), elder.do(heap_in_use))]
             samples.append((*memory, elder.process.num_fds(), elder.process.num_threads()))
         return samples
 
@@ -183,6 +183,7 @@ def run_and_check(cluster, tmp_path):
     print(f"w{ELDER}'s {', '.join(GROWTH)}: {early} in the second quarter, {late} in the last")
 
     assert not soak.faults
+    assert all(soak.counts[operation.__name__] for operation in load.OPERATIONS)
     assert [call for call, times in runs.items() if times > 1] == []
     for (meter, allowed), before, after in zip(GROWTH.items(), early, late, strict=True):
         assert after - before <= allowed, f"{meter} grew from {before} to {after}"

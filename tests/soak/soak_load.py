@@ -1,7 +1,9 @@
-"""What each worker of the soak does all the while: calls, references and backward passes, each of them checked."""
+"""What each worker of the soak does all the while, checking each result: calls, references, backward passes,
+streams, shared values and actors.
+"""
 
 import collections
-import ctypes
+import contextlib
 import itertools
 import os
 import random
@@ -15,7 +17,7 @@ import torch
 
 from farcall import autograd, rpc
 
-__all__ = ["SIZE", "begin", "end", "heap_in_use", "join", "leave", "reaches_all", "report", "set_calm", "values_owned"]
+__all__ = ["SIZE", "begin", "end", "join", "leave", "reaches_all", "report", "set_calm", "values_owned"]
 
 SIZE = 6
 THREADS = 2
@@ -23,6 +25,8 @@ THREADS = 2
 PAUSE = 0.08
 # No operation has a timeout, so that one which hangs stays hung, and is seen.
 NEVER = 0
+# But a name never comes if its actor's owner has died.
+LOOKUP = 5
 
 serials = itertools.count()
 values = weakref.WeakSet()
@@ -36,6 +40,9 @@ ending = threading.Event()
 # The number of the present spell in which nothing may fail, or None outside one.
 calm = None
 journal = None
+# For each thread: how often this worker had joined when it made its lasting actor, the handle, and the latest instance.
+ledgers = {}
+joins = 0
 
 
 def pattern(seed, elements):
@@ -141,9 +148,110 @@ def backward_pass():
     assert gradient.eq(factors[0] * factors[1]).all(), f"a pass through {route} gave {gradient} for {factors}"
 
 
+def patterns(call, seed, count, elements):
+    # It is freed only when the generator has ended or been closed.
+    _held = Value(call, seed)
+    for index in range(count):
+        yield pattern(seed + index, elements)
+
+
+async def async_patterns(*args):
+    for item in patterns(*args):
+        yield item
+
+
+def stream():
+    seed, (count, elements) = random.randrange(1 << 20), random.choice([(3, 200_000), (150, 10), (10**9, 1000)])
+    function, wanted = random.choice([patterns, async_patterns]), min(count, 200)
+    with rpc.rpc_stream(anyone(), function, (ticket(), seed, count, elements), timeout=NEVER) as items:
+        taken = [checksum(item) for item in itertools.islice(items, 200)]
+    assert taken == [checksum(pattern(seed + index, elements)) for index in range(wanted)], "a stream went wrong"
+
+
+def read_version(call, version):
+    ran(call)
+    return checksum(version.to_here(NEVER))
+
+
+def shared_value():
+    value = pattern(random.randrange(1 << 20), random.choice([1000, 300_000]))
+    version = rpc.share(value)
+    futures = [rpc.rpc_async(anyone(), read_version, (ticket(), version), timeout=NEVER) for _ in range(3)]
+    assert all(future.wait() == checksum(value) for future in futures), "a shared value was read wrongly"
+
+
+class Ledger:
+    """Counts its calls in a way that loses some if two ever overlap."""
+
+    def __init__(self):
+        self.born, self.count = time.monotonic(), 0
+        values.add(self)
+
+    def add(self, call):
+        ran(call)
+        count = self.count
+        time.sleep(0.001)
+        self.count = count + 1
+        return self.born, self.count
+
+
+def add_to(call, ledger):
+    ran(call)
+    return ledger.rpc_sync(NEVER).add(ticket())
+
+
+def restarting_actor():
+    """While this worker stays in the group, its actor must come back after any fault."""
+    thread, joined = threading.get_ident(), joins
+    if ledgers.get(thread, [None])[0] != joined:
+        candidates = [f"w{rank}" for rank in random.sample(range(SIZE), 2)]
+        ledgers[thread] = [joined, rpc.actor(candidates, Ledger, restarts=10_000), None]
+        counts["lasting actors"] += 1
+    _, ledger, latest = ledgers[thread]
+    futures = [ledger.rpc_async(NEVER).add(ticket()) for _ in range(3)]
+    elsewhere = rpc.rpc_async(anyone(), add_to, (ticket(), ledger), timeout=NEVER)
+    own = [future.wait() for future in futures]
+    assert own == sorted(own), "an actor's calls ran out of order, or went back to an earlier instance"
+    assert len({*own, elsewhere.wait()}) == 4, "an actor's calls overlapped"
+    counts["restarts seen"] += latest is not None and latest != own[-1][0]
+    ledgers[thread][2] = own[-1][0]
+
+
+def add_by_name(call, name):
+    return add_to(call, rpc.lookup(name, LOOKUP))
+
+
+def stop_any(name, patience):
+    with contextlib.suppress(rpc.CallTimeoutError):
+        rpc.lookup(name, patience).stop()
+
+
+def named_actor():
+    name = threading.current_thread().name
+    try:
+        ledger = rpc.actor(anyone(), Ledger, name=name)
+    except rpc.RpcError as error:
+        if "already taken" not in str(error):
+            raise
+        # A fault kept this thread, or that of this worker's predecessor, from stopping it.
+        stop_any(name, LOOKUP)
+        ledger = rpc.actor(anyone(), Ledger, name=name)
+    try:
+        found = rpc.rpc_sync(anyone(), add_by_name, (ticket(), name), timeout=NEVER)
+        assert (found[1], ledger.rpc_sync(NEVER).add(ticket())) == (1, (found[0], 2)), "a name led to another actor"
+    finally:
+        ledger.stop(NEVER)
+
+
+OPERATIONS = [
+    *(call, nested_calls, new_reference, old_reference, backward_pass),
+    *(stream, shared_value, restarting_actor, named_actor),
+]
+
+
 def work(index):
     while not ending.is_set():
-        operation, spell = random.choice([call, nested_calls, new_reference, old_reference, backward_pass]), calm
+        operation, spell = random.choice(OPERATIONS), calm
         try:
             operation()
             counts[operation.__name__] += 1
@@ -156,11 +264,12 @@ def work(index):
 
 
 def join(rank, size, peer_timeout, journals):
-    global journal
+    global journal, joins
     if journal is None:
         journal = os.open(journals / str(os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     options = rpc.TensorPipeRpcBackendOptions(peer_timeout=peer_timeout)
     rpc.init_rpc(f"w{rank}", rank=rank, world_size=size, rpc_backend_options=options)
+    joins += 1
 
 
 def leave():
@@ -170,16 +279,19 @@ def leave():
 def begin():
     """Start the load. It goes on while the worker leaves and rejoins."""
     if not threads:
-        threads.extend(threading.Thread(target=work, args=(index,), daemon=True) for index in range(THREADS))
-        for thread in threads:
-            thread.start()
+        for index in range(THREADS):
+            name = f"{rpc.get_worker_info().name}-{index}"
+            threads.append(threading.Thread(target=work, name=name, args=(index,), daemon=True))
+            threads[-1].start()
 
 
 def end():
     ending.set()
     for thread in threads:
         thread.join()
+        stop_any(thread.name, PAUSE)
     kept.clear()
+    ledgers.clear()
 
 
 def set_calm(spell):
@@ -201,18 +313,6 @@ def report():
     counts.subtract(counted)
     del faults[: len(found)]
     return list(rounds), counted, found
-
-
-class Mallinfo(ctypes.Structure):
-    _fields_ = [("words", ctypes.c_size_t * 10)]
-
-
-def heap_in_use():
-    """Bytes that malloc has handed out. Unlike resident memory, this does not swing with what is kept for reuse."""
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = Mallinfo
-    words = mallinfo().words
-    return words[4] + words[7]  # hblkhd and uordblks
 
 
 def values_owned():

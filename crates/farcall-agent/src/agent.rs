@@ -37,8 +37,11 @@ mod api;
 mod carrier;
 mod dispatch;
 mod housekeeper;
+mod loss;
 mod report;
+mod stacks;
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Once, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -80,6 +83,9 @@ pub struct Agent {
     callee: Arc<Callee>,
     leaving: Leaving,
     housekeeper: Mutex<Option<JoinHandle<()>>>,
+    /// The clients that have gone and are not yet forgotten, oldest first.
+    departed_clients: Mutex<VecDeque<WorkerId>>,
+    stack_taker: stacks::StackTaker,
 }
 
 pub(crate) fn make_card(config: &Config, incarnation: u64, listeners: &Listeners) -> Card {
@@ -105,7 +111,7 @@ pub(crate) fn make_card(config: &Config, incarnation: u64, listeners: &Listeners
 fn check(config: &Config) -> Result<(), Error> {
     check_name(&config.name).map_err(Error::Start)?;
     let (rank, ranks, most) = (config.rank, config.size.unwrap_or(limits::RANKS), limits::RANKS);
-    if rank >= ranks || ranks > most {
+    if !config.is_client() && (rank >= ranks || ranks > most) {
         return Err(Error::Start(format!(
             "rank {rank} is not valid: it must be below the world size ({ranks}), which is at most {most}"
         )));
@@ -143,7 +149,8 @@ impl Agent {
     /// Starts an agent and waits until it has joined its group. Requests queue until [`serve`](Self::serve).
     pub fn join(config: Config, runtime: Arc<dyn Runtime>, store: Arc<dyn Store>) -> Result<Arc<Self>, Error> {
         let directory = Directory { store, secret: config.settings.secret.clone() };
-        let (listeners, incarnation) = (listen(&config)?, u64::from_le_bytes(farcall_link::random()));
+        let listeners = if config.is_client() { Vec::new() } else { listen(&config)? };
+        let incarnation = u64::from_le_bytes(farcall_link::random());
         // Where the system allows no beacon, the workers of a host know each other by its id alone.
         let beacon = Beacon::light(incarnation).ok();
         let agent = Self::launch(config, runtime, incarnation, listeners, beacon)?;
@@ -203,6 +210,8 @@ impl Agent {
             callee,
             leaving,
             housekeeper: Mutex::default(),
+            departed_clients: Mutex::default(),
+            stack_taker: stacks::StackTaker::default(),
         }
     }
 
@@ -245,6 +254,7 @@ impl Agent {
         self.network.lose_all();
         self.scheduler.stop();
 
+        drop(self.callee.take_evictions());
         self.actors.clear();
         self.references.clear();
         self.snapshots.clear();

@@ -14,6 +14,7 @@ use farcall_link::Registry;
 use farcall_link::channel::{self, AnyChannel};
 use farcall_link::transport::tcp::{Network, Tcp, Tls};
 use farcall_link::transport::{self, Transport};
+use farcall_proto::WorkerId;
 use farcall_proto::handshake::Secret;
 use farcall_proto::tensor::Device;
 
@@ -166,7 +167,7 @@ impl Settings {
 pub struct Config {
     /// The worker's name.
     pub name: String,
-    /// Its rank.
+    /// Its rank, or [`WorkerId::CLIENT_RANK`].
     pub rank: u32,
     /// The size of its group, or `None` for a dynamic one.
     pub size: Option<u32>,
@@ -191,6 +192,17 @@ pub struct Config {
 }
 
 impl Config {
+    /// The same as [`new`](Self::new) for a client, which gets a name for people to tell it by.
+    pub fn of_client(settings: Settings) -> Self {
+        let name = format!("client-{}-{:04x}", std::process::id(), u16::from_le_bytes(farcall_link::random()));
+        Self::new(name, WorkerId::CLIENT_RANK, None, settings)
+    }
+
+    /// Whether it is a client's.
+    pub fn is_client(&self) -> bool {
+        self.rank == WorkerId::CLIENT_RANK
+    }
+
     /// torch's defaults, and the built-in transports and channels.
     pub fn new(name: String, rank: u32, size: Option<u32>, settings: Settings) -> Self {
         Self {

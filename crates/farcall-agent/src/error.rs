@@ -67,6 +67,13 @@ pub enum Error {
     UnknownContext(u64),
 }
 
+impl Error {
+    /// Says that `client` is asked for something that it `lacks`.
+    pub(crate) fn of_client(client: &str, lacks: &str) -> Self {
+        Self::Message(format!("{client} is a client of its group, and a client {lacks}"))
+    }
+}
+
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
         match error {

@@ -95,6 +95,11 @@ impl Local {
         if self.is_stopped() { Err(Error::Stopped) } else { Ok(()) }
     }
 
+    /// Fails on a client, which `lacks` something that a member has.
+    pub fn check_member(&self, lacks: &str) -> Result<(), Error> {
+        if self.id().is_client() { Err(Error::of_client(self.name(), lacks)) } else { Ok(()) }
+    }
+
     pub fn keep_agent(&self) -> KeptAgent {
         KeptAgent(self.agent.upgrade())
     }

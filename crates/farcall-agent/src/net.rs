@@ -37,7 +37,7 @@ use smallvec::SmallVec;
 
 use crate::local::{Local, deadline};
 use crate::scheduler::{Polled, Scheduler};
-use crate::status::Status;
+use crate::status::{Stacks, Status};
 use crate::throttle::Throttle;
 use crate::{Departure, Error};
 pub(crate) use handshake::{DialError, Dialer, Distance, Handshakes};
@@ -75,7 +75,7 @@ pub(crate) trait Upcalls: Send + Sync {
     /// Says that a session has ended. `settled` means that the peer left no reference in flight.
     fn lost(&self, peer: &Peer, departure: Arc<Departure>, settled: bool);
 
-    /// Says that a worker has become a member, under the roster's lock.
+    /// Says that a worker has become a member or a client, under the roster's lock.
     fn met(&self, card: &Card);
 
     /// What to say of this worker in a hello.
@@ -89,11 +89,14 @@ pub(crate) trait Upcalls: Send + Sync {
     fn has_joined(&self) -> bool;
 
     fn status(&self) -> Status;
+
+    /// Unlike the others, this waits for a moment.
+    fn stacks(&self) -> Stacks;
 }
 
 #[derive(Default)]
 struct Peers {
-    /// Every worker ever heard of, this one too. One that has gone keeps about a kilobyte here.
+    /// Every worker ever heard of, this one too, but for clients that are forgotten. One that has gone keeps about a kilobyte here.
     all: FxHashMap<WorkerId, Arc<Peer>>,
     /// The others whose sessions have not ended.
     live: FxHashMap<WorkerId, Arc<Peer>>,
@@ -147,6 +150,9 @@ impl Network {
     pub fn start(&self, listeners: Listeners) -> io::Result<()> {
         self.scheduler.start(self.this.clone())?;
         self.tick_within(self.peer(self.local.id()).outbox.session().heartbeat_interval());
+        if self.local.id().is_client() {
+            return self.start_dialer();
+        }
         if listeners.is_empty() {
             return Ok(());
         }
@@ -166,9 +172,13 @@ impl Network {
         self.this.upgrade().expect("a network is only borrowed from its Arc")
     }
 
-    /// The peer with this id. One that is new is given up unless it soon introduces itself.
+    /// The peer with this id. One that is new is given up unless it soon introduces itself, which no client does to
+    /// another.
     pub fn peer(&self, id: WorkerId) -> Arc<Peer> {
-        self.find(id).unwrap_or_else(|| self.add_peer(id, Some(Instant::now() + INTRODUCTION)))
+        self.find(id).unwrap_or_else(|| {
+            let patience = if id.is_client() && self.local.id().is_client() { Duration::ZERO } else { INTRODUCTION };
+            self.add_peer(id, Some(Instant::now() + patience))
+        })
     }
 
     pub fn find(&self, id: WorkerId) -> Option<Arc<Peer>> {
@@ -186,7 +196,7 @@ impl Network {
         all.entry(id).or_insert_with(add).clone()
     }
 
-    /// The peer of a member's card.
+    /// The peer of a member's card, or of a client's.
     pub fn add_member(&self, card: &Card) -> Arc<Peer> {
         let peer = self.add_peer(card.id, None);
         if peer.card().is_none() {
@@ -208,16 +218,31 @@ impl Network {
 
     /// The other members that are not known to be gone.
     pub fn live_members(&self) -> Vec<Arc<Peer>> {
-        self.peers.read().live.values().filter(|peer| peer.card().is_some()).cloned().collect()
+        self.live_with_cards(|id| !id.is_client())
+    }
+
+    /// This member's clients.
+    pub fn live_clients(&self) -> Vec<Arc<Peer>> {
+        self.live_with_cards(WorkerId::is_client)
+    }
+
+    fn live_with_cards(&self, concerns: impl Fn(WorkerId) -> bool) -> Vec<Arc<Peer>> {
+        self.peers.read().live.values().filter(|peer| concerns(peer.id) && peer.card().is_some()).cloned().collect()
+    }
+
+    /// Keeps nothing more of a client that has gone.
+    pub fn forget(&self, client: WorkerId) {
+        let _peer = self.peers.write().all.remove(&client);
     }
 
     fn live_peers(&self) -> Vec<Arc<Peer>> {
         self.peers.read().live.values().cloned().collect()
     }
 
-    /// Whether any peer has gone other than by shutting down.
+    /// Whether any member has gone other than by shutting down.
     pub fn has_lost_anyone(&self) -> bool {
-        self.peers.read().all.values().any(|peer| peer.departure().is_some_and(|departure| !departure.orderly))
+        let is_lost = |departure: &Arc<Departure>| !departure.orderly && !departure.id.is_client();
+        self.peers.read().all.values().any(|peer| peer.departure().is_some_and(is_lost))
     }
 
     /// Whether this is a worker that has been declared gone.

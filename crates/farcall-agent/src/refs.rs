@@ -55,6 +55,7 @@ impl References {
     /// A reference to a value that this worker has already.
     pub fn own(self: &Arc<Self>, value: Value) -> Result<Ref, Error> {
         self.local.check_running()?;
+        self.local.check_member("owns no values. Make the value on a member, with remote()")?;
         Ok(self.keep(value))
     }
 
@@ -142,6 +143,11 @@ impl References {
         self.update(|machine| machine.lose(worker, members));
         self.attached.lock().retain(|key, attached| key.owner != worker && attached.origin != worker);
         self.changed.notify();
+    }
+
+    /// Forgets a lost worker, unless its references are still being settled. Returns whether it did.
+    pub fn forget(&self, worker: WorkerId) -> bool {
+        self.machine.lock().forget(worker)
     }
 
     /// Frees every value, once the worker has stopped.

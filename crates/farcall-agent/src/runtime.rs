@@ -6,6 +6,7 @@ use std::sync::Arc;
 use farcall_proto::WorkerId;
 use farcall_proto::envelope::{Fault, FaultKind};
 
+use crate::status::Stacks;
 use crate::{Graph, Pass, Request};
 
 /// Something of the runtime's that the agent keeps: a reference's value, say.
@@ -41,6 +42,11 @@ pub trait Runtime: Send + Sync + 'static {
 
     /// Says that a call which has started is no longer wanted. Runs within `enter`.
     fn cancel(&self, _caller: WorkerId, _call: u64) {}
+
+    /// What its threads are doing. It is called on a thread of its own, outside `enter`, and may hang.
+    fn stacks(&self) -> Stacks {
+        Err("it is no Python worker".into())
+    }
 
     /// This worker's share of a backward pass that another leads.
     fn graph(&self, _pass: &Arc<Pass>) -> Result<Arc<dyn Graph>, Fault> {

@@ -107,6 +107,10 @@ impl Snapshots {
         self.update(|machine| machine.lose(worker));
     }
 
+    pub fn forget(&self, worker: WorkerId) {
+        self.machine.lock().forget(worker);
+    }
+
     /// Frees every copy, once the worker has stopped.
     pub fn clear(self: &Arc<Self>) {
         self.regions.close();

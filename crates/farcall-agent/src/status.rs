@@ -1,9 +1,8 @@
 //! What a worker is doing. It is answered without the runtime, so also while Python is stuck.
 
-use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
 use compact_str::CompactString;
 use farcall_link::host::{self, Beacon};
@@ -11,6 +10,7 @@ use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
 use farcall_proto::handshake::Purpose;
 use farcall_proto::refs::Counts;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::group::Directory;
@@ -21,6 +21,7 @@ use crate::{Error, Settings, Store, parallel};
 const MOST_BYTES: u64 = 16 << 20;
 /// Workers asked at once.
 const AT_ONCE: usize = 32;
+const WRONG_SECRET: &str = "it has another secret; set FARCALL_SECRET or FARCALL_SECRET_FILE as for the workers";
 
 /// A call in flight.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -51,6 +52,20 @@ pub struct LinkStatus {
     /// Bytes that wait to be sent.
     pub backlog: u64,
 }
+
+/// A client, as one member sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClientStatus {
+    /// The name that it was given.
+    pub name: String,
+    /// Its host's.
+    pub host: String,
+    /// The transport in use, or `None` while the member waits to be dialed again.
+    pub transport: Option<String>,
+}
+
+/// The name and the frames of each thread that runs the runtime's code, outermost first. Or why there are none.
+pub type Stacks = Result<Vec<(String, Vec<String>)>, String>;
 
 /// One copy of a snapshot.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -126,6 +141,8 @@ pub struct Status {
     pub in_shutdown: bool,
     /// Its open links.
     pub links: Vec<LinkStatus>,
+    /// At most 1,000 of its clients.
+    pub clients: Vec<ClientStatus>,
     /// The calls that it runs.
     pub running: Vec<Activity<Duration, String>>,
     /// The calls that wait to run there.
@@ -154,37 +171,41 @@ pub struct Status {
     pub pooled: usize,
 }
 
-/// A worker, and its status or the reason that it gave none.
-pub type Answer = (Card, Result<Status, String>);
-
-/// Asks each worker that `store` lists for its status, allowing each `limit`. Gives, by rank, its card
-/// and its answer or the reason that there is none.
-pub fn survey(store: Arc<dyn Store>, settings: &Settings, limit: Duration) -> Result<Vec<Answer>, Error> {
-    let directory = Directory { store, secret: settings.secret.clone() };
-    let cards = listed(&directory).map_err(|error| Error::Start(format!("cannot read the store: {error}")))?;
-    let (host, transports, handshakes) = (host::id(), &settings.transports(), &Arc::default());
-    let beacon = Beacon::light(u64::from_le_bytes(farcall_link::random())).ok();
-    let ask = |(target, sealed): &(Card, bool)| {
-        let wrong_secret = "it has another secret; set FARCALL_SECRET or FARCALL_SECRET_FILE as for the workers";
-        if !sealed {
-            return Err(wrong_secret.to_owned());
-        }
-        let (name, distance) = ("farcall status", Distance::of(target, &host, beacon.as_ref()));
-        let dialer = Dialer { name, secret: &settings.secret, transports, handshakes, target, distance, limit };
-        dialer.ask(&Purpose::Status).and_then(|asked| asked.read(MOST_BYTES)).map_err(|error| match error {
-            DialError::Refused(_) => wrong_secret.to_owned(),
-            other => other.explain(target, &target.name),
-        })
-    };
-    let answers = parallel::map(&cards, AT_ONCE, ask);
-    Ok(cards.into_iter().map(|(card, _)| card).zip(answers).collect())
+/// What one worker has said.
+pub struct Answer {
+    /// The worker.
+    pub card: Card,
+    /// Its status, or the reason that it gave none.
+    pub status: Result<Status, String>,
+    /// Set if they were asked for, and it has given its status.
+    pub stacks: Option<Stacks>,
 }
 
-fn listed(directory: &Directory) -> io::Result<Vec<(Card, bool)>> {
-    let read = |rank| directory.read(&Directory::rank_key(rank)).map(|entry| entry.card);
-    let size = read(0)?.and_then(|(card, _)| card.size);
-    let ranks =
-        size.map_or_else(|| directory.ranks(), |size| Ok((0..size.min(farcall_proto::limits::RANKS)).collect()))?;
-    let cards: BTreeMap<u32, _> = ranks.into_iter().map(|rank| Ok((rank, read(rank)?))).collect::<io::Result<_>>()?;
-    Ok(cards.into_values().flatten().collect())
+/// Asks each worker that `store` lists for its status, and `with_stacks` for those too, allowing each answer `limit`.
+/// Gives the answers by rank.
+pub fn survey(
+    store: Arc<dyn Store>,
+    settings: &Settings,
+    limit: Duration,
+    with_stacks: bool,
+) -> Result<Vec<Answer>, Error> {
+    let directory = Directory { store, secret: settings.secret.clone() };
+    let cards = directory.listed().map_err(|error| Error::Start(format!("cannot read the store: {error}")))?;
+    let (host, transports, handshakes) = (host::id(), &settings.transports(), &Arc::default());
+    let beacon = Beacon::light(u64::from_le_bytes(farcall_link::random())).ok();
+    let answer = |(target, sealed): &(Card, bool)| {
+        let (name, distance) = ("farcall status", Distance::of(target, &host, beacon.as_ref()));
+        let dialer = Dialer { name, secret: &settings.secret, transports, handshakes, target, distance, limit };
+        let status = if *sealed { ask(&dialer, &Purpose::Status) } else { Err(WRONG_SECRET.to_owned()) };
+        let stacks = (with_stacks && status.is_ok()).then(|| ask::<Stacks>(&dialer, &Purpose::Stacks)?);
+        Answer { card: target.clone(), status, stacks }
+    };
+    Ok(parallel::map(&cards, AT_ONCE, answer))
+}
+
+fn ask<T: DeserializeOwned>(dialer: &Dialer<'_>, purpose: &Purpose) -> Result<T, String> {
+    dialer.ask(purpose).and_then(|asked| asked.read(MOST_BYTES)).map_err(|error| match error {
+        DialError::Refused(_) => WRONG_SECRET.to_owned(),
+        other => other.explain(dialer.target, &dialer.target.name),
+    })
 }

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::actors::{self, Charter, Handover};
 use crate::backward::{Mark, MessageId, PassId};
+use crate::card::Card;
 use crate::contexts::{self, ContextId};
 use crate::credit::{Credit, WindowId};
 use crate::refs::{self, RefKey};
@@ -110,12 +111,14 @@ pub enum Op {
     CreateByActor,
     /// As `StreamOn`, with a turn for each item.
     StreamActor,
+    /// Take this worker for lost, and reply with nothing.
+    Evict(WorkerId),
 }
 
 impl Op {
     /// Whether the request runs a user's function, and so needs credit and a place.
     pub fn is_user(&self) -> bool {
-        !matches!(self, Self::Service | Self::Fetch | Self::Discover(..) | Self::Backward(..) | Self::Progress(_))
+        matches!(self, Self::Call | Self::CallOn | Self::CallActor) || self.creates() || self.streams()
     }
 
     /// Whether the result becomes the value of the first reference.
@@ -267,4 +270,6 @@ pub enum Control {
     Expire(u64),
     /// About an actor.
     Actors(Box<actors::Note>),
+    /// To a client: these members are live. It is told of all at first, and then of each newcomer.
+    Members(Vec<Card>),
 }

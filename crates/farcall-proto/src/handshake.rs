@@ -79,9 +79,12 @@ pub enum Purpose {
     Status,
     /// To be told, as one more step, which of these workers have gone, and whether each left in good order.
     RollCall(Vec<WorkerId>),
+    /// To be sent the stacks of the worker's threads as one more step.
+    Stacks,
 }
 
 /// A worker's relation to a fixed-size group. Members of a dynamic group are always `Joining`.
+/// A client is `Joining` until it has had a link to the acceptor, which may have forgotten it by the time of the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Standing {
     /// It has no roster yet, and will not take that of the group that its process has just left.

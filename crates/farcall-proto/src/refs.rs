@@ -233,6 +233,17 @@ impl<T: Clone + Default> Refs<T> {
         }
     }
 
+    /// Forgets that `worker` is lost, unless its references are still being settled. Returns whether it did. If
+    /// anything names it later, the agent must report it lost again.
+    pub fn forget(&mut self, worker: WorkerId) -> bool {
+        let mut pairs = self.sweeps.iter().chain(self.pins.keys()).chain(self.sweeping.keys()).chain(&self.draining);
+        let is_settled = pairs.all(|(one, other)| *one != worker && *other != worker);
+        if is_settled {
+            self.lost.remove(&worker);
+        }
+        is_settled
+    }
+
     /// Whether every reference that this worker forwarded has landed.
     pub fn is_settled(&self) -> bool {
         self.pins.is_empty()

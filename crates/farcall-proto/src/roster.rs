@@ -41,12 +41,14 @@ pub struct Roster {
 }
 
 impl Roster {
-    /// A roster of `me` alone, which will not join the group `avoid`.
+    /// A roster of `me` alone, or of nobody if that is a client, which will not join the group `avoid`.
     pub fn new(me: Arc<Card>, avoid: Option<u64>) -> Self {
         let (ranks, names, live, gone) = Default::default();
         let mut roster =
             Self { me: me.clone(), standing: Standing::Joining(avoid), ranks, names, live, gone, closed: false };
-        roster.seat(me);
+        if !me.id.is_client() {
+            roster.seat(me);
+        }
         roster
     }
 
@@ -91,6 +93,18 @@ impl Roster {
     /// Admits no newcomer from now on.
     pub fn close(&mut self) {
         self.closed = true;
+    }
+
+    /// Decides on a new client that has proven itself. It gets no place in the roster.
+    pub fn admit_client(&self, card: &Card, standing: Standing) -> Result<(), Refusal> {
+        check_name(&card.name).map_err(Refusal::Invalid)?;
+        match standing {
+            // Taken for a new one, it would send its calls a second time.
+            Standing::Member(_) => Err(Refusal::Lost),
+            _ if self.closed => Err(Refusal::OtherGroup),
+            _ if self.is_forming() => Err(Refusal::NotReady),
+            _ => Ok(()),
+        }
     }
 
     /// Decides on a worker that has proven itself. `Ok(true)` means that it is new.

@@ -188,6 +188,11 @@ impl<H: Host> Sharing<H> {
         }
     }
 
+    /// Forgets that `worker` is lost. If anything names it later, the agent must report it lost again.
+    pub fn forget(&mut self, worker: WorkerId) {
+        self.lost.remove(&worker);
+    }
+
     /// The copies that this worker keeps, as an owner too.
     pub fn kept(&self) -> impl Iterator<Item = Kept> {
         self.copies.iter().map(|(key, copy)| Kept { key: *key, size: copy.size, held: copy.held.bytes(copy.size) })

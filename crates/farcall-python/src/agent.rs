@@ -241,6 +241,11 @@ impl PyAgent {
         Ok(self.0.members().iter().map(|card| worker_of(card)).collect())
     }
 
+    fn evict(&self, worker: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, _guard, id) = (worker.py(), ExitGuard::new(), self.find(worker)?.id);
+        py.detach(|| self.0.evict(id)).or_raise(py)
+    }
+
     /// The names of the live members that run Python.
     fn python_members(&self) -> Vec<String> {
         self.0.members().iter().filter(|card| card.is_python).map(|card| card.name.clone()).collect()

@@ -23,7 +23,8 @@ use crate::values::naming;
 #[derive(FromPyObject)]
 pub struct Options {
     name: String,
-    rank: u32,
+    /// `None` for a client, whose name is chosen for it.
+    rank: Option<u32>,
     world_size: Option<u32>,
     threads: usize,
     timeout: Seconds,
@@ -50,7 +51,10 @@ impl Options {
             ..Overrides::default()
         };
         settings.apply(&overrides).map_err(bad_value)?;
-        let mut config = Config::new(self.name, self.rank, self.world_size, settings);
+        let mut config = match self.rank {
+            Some(rank) => Config::new(self.name, rank, self.world_size, settings),
+            None => Config::of_client(settings),
+        };
         (config.threads, config.timeout) = (self.threads, self.timeout.or_none());
         let bad =
             |option: &'static str| move |error: RegistryError| PyValueError::new_err(format!("{option}: {error}"));
@@ -147,14 +151,14 @@ impl PyInlet {
 
 /// Asks each worker that `store` lists what it is doing, and gives the answers as JSON.
 #[pyfunction]
-pub fn survey(py: Python<'_>, store: Py<PyAny>, store_host: Option<String>, timeout: Seconds) -> PyResult<String> {
+pub fn survey(py: Python<'_>, store: Py<PyAny>, store_host: Option<String>, timeout: Seconds, with_stacks: bool) -> PyResult<String> {
     let mut settings = Settings::from_env().map_err(|error| RpcError::new_err(error.to_string()))?;
     settings.network.store_host = store_host;
     let limit = timeout.or_none().unwrap_or(Duration::from_secs(1 << 30));
-    let answers = py.detach(|| status::survey(Arc::new(Foreign(store)), &settings, limit)).or_raise(py)?;
-    let describe = |(card, answer): (farcall_proto::card::Card, Result<status::Status, String>)| {
-        let (status, error) = (answer.as_ref().ok(), answer.as_ref().err());
-        serde_json::json!({"name": card.name, "rank": card.id.rank, "host": card.hostname, "status": status, "error": error})
+    let answers = py.detach(|| status::survey(Arc::new(Foreign(store)), &settings, limit, with_stacks)).or_raise(py)?;
+    let describe = |status::Answer { card, status, stacks }| {
+        let (status, error) = (status.as_ref().ok(), status.as_ref().err());
+        serde_json::json!({"name": card.name, "rank": card.id.rank, "host": card.hostname, "status": status, "error": error, "stacks": stacks})
     };
     Ok(serde_json::Value::from_iter(answers.into_iter().map(describe)).to_string())
 }

@@ -57,6 +57,7 @@ pub fn check_device_maps(agent: &PyAgent, find_present_on: &Bound<'_, PyAny>) ->
     let cards = match agent.card().size {
         // Those that are gone count too, so that every worker sees the same.
         Some(size) => (0..size).filter_map(|rank| agent.lookup(Target::Rank(rank.into()))).collect(),
+        None if agent.id().is_client() => agent.members().into_iter().chain([agent.card().clone()]).collect(),
         None => agent.members(),
     };
     let members: Vec<&Card> = cards.iter().map(Arc::as_ref).collect();

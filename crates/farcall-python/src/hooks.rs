@@ -79,6 +79,7 @@ pub struct Hooks {
     pub clean_thread: Py<PyAny>,
     pub set_state_aside: Py<PyAny>,
 
+    pub stacks: Py<PyAny>,
     pub is_profiling: Flag,
     pub profiler_range: Py<PyAny>,
 

@@ -214,10 +214,15 @@ def _open_registered_store(init_method: str, rank: int, world_size: int | None) 
     return store
 
 
-def find_store(init_method: str, rank: int, world_size: int | None, options: object) -> GroupStore:
-    """The store that `init_method` names. Rank 0 starts to serve a TCP store, unless the launcher does."""
+def find_store(init_method: str, rank: int | None, world_size: int | None, options: object) -> GroupStore:
+    """The store that `init_method` names. Rank 0 starts to serve a TCP store, unless the launcher does.
+
+    A client has no rank.
+    """
     location = store_location(init_method)
     if location is None:
+        if rank is None:
+            raise malformed(init_method, "a client cannot use a scheme that is registered with torch")
         return GroupStore.wrapping(_open_registered_store(init_method, rank, world_size))
     if isinstance(location, str):
         return GroupStore.wrapping(_open_file_store(location))

@@ -33,7 +33,7 @@ def add_parser(subcommands: argparse._SubParsersAction[argparse.ArgumentParser])
     parser = subcommands.add_parser(
         "status",
         help="show what each worker of a running group is doing",
-        description="Show each worker's links, calls in flight, references, snapshots and autograd contexts. "
+        description="Show each worker's links, calls in flight, streams, actors, references, snapshots and clients. "
         "Give this command the workers' FARCALL_SECRET and FARCALL_TLS_* variables, if they have any.",
         epilog=f"The exit status is 0 if every worker answers, {_SOME_SILENT} if some do not, "
         f"and {_NO_GROUP} if no group is found.",
@@ -44,6 +44,7 @@ def add_parser(subcommands: argparse._SubParsersAction[argparse.ArgumentParser])
         default="env://",
         help="the group's init_method: tcp://HOST:PORT, file://PATH, or by default MASTER_ADDR and MASTER_PORT",
     )
+    parser.add_argument("--stacks", action="store_true", help="also print the Python stacks of each worker's threads")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     parser.add_argument(
         "--timeout", type=float, default=5, metavar="SECONDS", help="how long to wait for each answer (default: 5)"
@@ -59,7 +60,7 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
     except ValueError as error:
         parser.error(str(error))
     try:
-        workers = [_flatten(answer) for answer in _survey(place, arguments.timeout)]
+        workers = [_flatten(answer) for answer in _survey(place, arguments.timeout, arguments.stacks)]
     except (ImportError, OSError, RuntimeError) as error:
         print(f"farcall status: {error}", file=sys.stderr)
         return _NO_GROUP
@@ -108,7 +109,7 @@ def _open_store(place: tuple[str, int] | str) -> Iterator[GroupStore]:
             store.close()
 
 
-def _survey(place: tuple[str, int] | str, timeout: float) -> Any:
+def _survey(place: tuple[str, int] | str, timeout: float, with_stacks: bool) -> Any:
     """Runs on a thread of its own, since torch's client waits for a frozen store without limit and deaf to Ctrl-C."""
     farcall.rpc  # noqa: B018 - Loads torch before the clock starts, or says how to get it.
     from farcall import _native
@@ -121,7 +122,7 @@ def _survey(place: tuple[str, int] | str, timeout: float) -> Any:
             with _open_store(place) as store:
                 store.get("farcall/ranks")
                 reached.set()
-                answers = _native.survey(store, store.host, timeout)
+                answers = _native.survey(store, store.host, timeout, with_stacks)
             outcome.put(answers)
         except Exception as error:
             outcome.put(error)
@@ -138,6 +139,11 @@ def _survey(place: tuple[str, int] | str, timeout: float) -> Any:
 def _flatten(answer: dict[str, Any]) -> dict[str, Any]:
     """One worker as `--json` shows it."""
     status = answer.pop("status") or {}
-    for call in (call for state in CALL_STATES for call in status.get(state, [])):
+    for stream in status.get("streams", []):
+        stream.update(stream.pop("call"))
+    for call in (call for state in (*CALL_STATES, "streams") for call in status.get(state, [])):
         call["age"] = call["age"]["secs"] + call["age"]["nanos"] / 1e9
+    if stacks := answer.pop("stacks"):
+        status["stacks"] = [{"thread": thread, "frames": frames} for thread, frames in stacks.get("Ok", [])]
+        status["stacks_error"] = stacks.get("Err")
     return answer | status

@@ -22,8 +22,18 @@ def render(workers: list[dict[str, Any]]) -> str:
             ["WORKER", "CALL", "FUNCTION", "PEER", "AGE"],
             (row for worker in answering for state in CALL_STATES for row in _calls(worker, state)),
         ),
+        _table(
+            ["WORKER", "ACTOR", "NAME", "CREATOR", "STATE", "RUNNING", "QUEUED", "RESTARTS"],
+            (row for worker in answering for row in _actors(worker)),
+        ),
+        _table(
+            ["WORKER", "STREAM", "FUNCTION", "PEER", "ITEMS", "AGE"],
+            (row for worker in answering for row in _streams(worker)),
+        ),
+        _table(["CLIENT", "HOST", "LINKED TO"], _clients(answering)),
         _table(["HOST", "SNAPSHOT", "SIZE", "ON HOST", "KEPT BY", "HELD BY"], _snapshots(answering)),
         "\n".join(map(_printable, _remarks(workers, answering))),
+        *("\n".join(map(_printable, _stacks(worker))) for worker in answering if "stacks" in worker),
     ]
     return "\n\n".join(filter(None, sections))
 
@@ -54,6 +64,55 @@ def _calls(worker: dict[str, Any], state: str) -> Iterable[list[object]]:
         ]
     if len(counts) > _MOST_SHOWN:
         yield [worker["name"], state, f"and {len(counts) - _MOST_SHOWN} more", "", ""]
+
+
+def _actors(worker: dict[str, Any]) -> Iterable[list[object]]:
+    for actor in worker["actors"][:_MOST_SHOWN]:
+        state = "up" if actor["is_made"] else "starting"
+        turns = [f"{actor['running']} of {actor['concurrency']}", actor["queued"]]
+        restarts = f"{actor['restarts']} of {actor['most_restarts']}"
+        yield [worker["name"], actor["class"], actor["name"] or "-", actor["creator"], state, *turns, restarts]
+    if worker["actors_owned"] > _MOST_SHOWN:
+        yield [worker["name"], f"and {worker['actors_owned'] - _MOST_SHOWN} more", *[""] * 6]
+
+
+def _streams(worker: dict[str, Any]) -> Iterable[list[object]]:
+    """One row for all the streams of one state, function and peer, with the age of the oldest."""
+    alike: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
+    for stream in worker["streams"]:
+        alike.setdefault((stream["state"].replace("_", " "), stream["function"], stream["peer"]), []).append(stream)
+    for (state, function, peer), streams in list(alike.items())[:_MOST_SHOWN]:
+        items, unread = (sum(stream[count] for stream in streams) for count in ("items", "unread"))
+        yield [
+            worker["name"],
+            state if len(streams) == 1 else f"{state} x{len(streams)}",
+            function,
+            f"{'from' if state == 'reading' else 'to'} {peer}",
+            f"{items:,}" + (f" and {unread:,} unread" if unread else ""),
+            f"{streams[0]['age']:.1f} s",
+        ]
+    if len(alike) > _MOST_SHOWN:
+        yield [worker["name"], f"and {len(alike) - _MOST_SHOWN} more", *[""] * 4]
+
+
+def _clients(workers: list[dict[str, Any]]) -> Iterable[list[object]]:
+    links: dict[tuple[str, str], list[str]] = {}
+    for worker in workers:
+        for client in worker["clients"]:
+            link = f"{worker['name']} ({client['transport'] or 'link lost'})"
+            links.setdefault((client["name"], client["host"]), []).append(link)
+    for (name, host), linked_to in sorted(links.items())[:_MOST_SHOWN]:
+        yield [name, host, _some(linked_to)]
+    if len(links) > _MOST_SHOWN:
+        yield [f"and {len(links) - _MOST_SHOWN} more", "", ""]
+
+
+def _stacks(worker: dict[str, Any]) -> Iterable[str]:
+    if worker["stacks_error"] is not None:
+        yield f"{worker['name']} cannot give its stacks: {worker['stacks_error']}"
+    for stack in worker["stacks"]:
+        yield f"{worker['name']}, {stack['thread']}:"
+        yield from (f"  {frame}" for frame in stack["frames"])
 
 
 def _snapshots(workers: list[dict[str, Any]]) -> Iterable[list[object]]:

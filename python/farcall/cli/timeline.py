@@ -4,14 +4,14 @@ import heapq
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TextIO
 
 __all__ = ["TRACE_VARIABLE", "write_timeline"]
 
 TRACE_VARIABLE = "FARCALL_TRACE"
-_SIDES = {"call": "calls", "end": "calls", "serve": "handlers", "answer": "handlers"}
+_SIDES = {"call": "calls", "end": "calls", "serve": "handlers", "item": "handlers", "answer": "handlers"}
 
 
 @dataclass(slots=True)
@@ -24,6 +24,10 @@ class _Span:
     function: str
     peer: str
     start: int
+    # "call", "stream", "actor" for a method, or "constructor".
+    kind: str
+    # When each item of a stream was sent.
+    items: list[int] = field(default_factory=list)
     end: int | None = None
     outcome: str = "unfinished"
 
@@ -46,12 +50,17 @@ def _read(record: Iterable[str]) -> list[_Span]:
         if len(fields) != 8 or not fields[1].isdecimal():
             continue
         word, time, pid, worker, caller, number, peer, function = fields
-        step, _, failed = word.partition("-")
+        step, _, detail = word.partition("-")
         side = _SIDES.get(step, "")
         if step in ("call", "serve"):
-            spans[side, caller, number] = _Span((worker, pid), side, (caller, number), function, peer, int(time))
-        elif span := spans.get((side, caller, number)):
-            span.end, span.outcome = int(time), failed or "done"
+            span = _Span((worker, pid), side, (caller, number), function, peer, int(time), detail or "call")
+            spans[side, caller, number] = span
+        elif (side, caller, number) in spans:
+            span = spans[side, caller, number]
+            if step == "item":
+                span.items.append(int(time))
+            else:
+                span.end, span.outcome = int(time), detail or "done"
     return sorted(spans.values(), key=lambda span: span.start)
 
 
@@ -73,7 +82,7 @@ class _Lanes:
 def _events(spans: list[_Span]) -> Iterator[dict[str, Any]]:
     if not spans:
         return
-    origin, last = spans[0].start, max(span.end or span.start for span in spans)
+    origin, last = spans[0].start, max(span.end or max(span.items, default=span.start) for span in spans)
     served = {span.call for span in spans if span.side == "handlers"}
     arrows = {span.call: number for number, span in enumerate(spans) if span.side == "calls" and span.call in served}
     lanes: dict[object, _Lanes] = defaultdict(_Lanes)
@@ -95,6 +104,8 @@ def _events(spans: list[_Span]) -> Iterator[dict[str, Any]]:
         at = {**where, "ts": (span.start - origin) / 1000}
         outgoing = span.side == "calls"
         details = {"callee" if outgoing else "caller": span.peer, "outcome": span.outcome}
+        if span.kind != "call":
+            details["kind"] = span.kind
         yield {
             "ph": "X",
             "name": span.function,
@@ -103,6 +114,8 @@ def _events(spans: list[_Span]) -> Iterator[dict[str, Any]]:
             "dur": (end - span.start) / 1000,
             "args": details,
         }
+        for sent in span.items:
+            yield {"ph": "i", "s": "t", "name": "item", "cat": "items", **where, "ts": (sent - origin) / 1000}
         if span.call in arrows:
             tip = {"ph": "s"} if outgoing else {"ph": "f", "bp": "e"}
             yield {**tip, "name": "call", "cat": "farcall", "id": arrows[span.call], **at}

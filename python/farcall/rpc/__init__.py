@@ -13,11 +13,13 @@ from farcall.rpc import backend_registry, functions
 from farcall.rpc._agent import RpcAgent
 from farcall.rpc._arrivals import wait_for_workers
 from farcall.rpc._backends import LocalRpcBackendOptions
+from farcall.rpc._client import connect
 from farcall.rpc._executor import Executor
 from farcall.rpc._group import (
     MembershipEvent,
     all_gather,
     barrier,
+    evict,
     get_worker_info,
     get_worker_infos,
     on_membership_change,
@@ -64,7 +66,9 @@ __all__ = [
     "backend_registry",
     "barrier",
     "collect_all",
+    "connect",
     "construct_rpc_backend_options",
+    "evict",
     "expose",
     "functions",
     "get_link_info",

@@ -23,7 +23,7 @@ class Config:
     """What the native agent starts with."""
 
     name: str
-    rank: int
+    rank: int | None
     world_size: int | None
     timeout: float
     threads: int = DEFAULT_THREADS

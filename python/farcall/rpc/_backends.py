@@ -26,13 +26,13 @@ def _check_options(options: object, expected: type[RpcBackendOptions]) -> None:
 
 
 class FarcallAgent(RpcAgent):
-    """A worker that meets its peers at a store, and reaches them by farcall's transports."""
+    """A worker that meets its peers at a store, and reaches them by farcall's transports. A client has no rank."""
 
     def __init__(
         self,
         store: GroupStore | Store,
         name: str,
-        rank: int,
+        rank: int | None,
         world_size: int | None,
         rpc_backend_options: TensorPipeRpcBackendOptions,
     ) -> None:
@@ -61,7 +61,7 @@ class FarcallAgent(RpcAgent):
         )
         self._core = _native.join(self._config, self._group_store)
         try:
-            check_device_maps(self._core, name)
+            check_device_maps(self._core, self._core.worker(None)[0])
         except BaseException:
             self._core.shutdown(False, 0)
             raise

@@ -8,7 +8,15 @@ from farcall._base.defaults import UNSET_TIMEOUT
 from farcall._base.errors import CallTimeoutError
 from farcall._base.worker_info import Target, WorkerInfo
 
-__all__ = ["MembershipEvent", "all_gather", "barrier", "get_worker_info", "get_worker_infos", "on_membership_change"]
+__all__ = [
+    "MembershipEvent",
+    "all_gather",
+    "barrier",
+    "evict",
+    "get_worker_info",
+    "get_worker_infos",
+    "on_membership_change",
+]
 
 T = TypeVar("T")
 
@@ -27,7 +35,7 @@ def get_worker_info(worker_name: Target | None = None) -> WorkerInfo:
 
 
 def get_worker_infos() -> list[WorkerInfo]:
-    """The live workers, this one included, by rank. From the first call on, this worker keeps a link to each."""
+    """The live members, by rank. From the first call on, this worker keeps a link to each."""
     return [WorkerInfo(*member) for member in this_worker.native().members(True)]
 
 
@@ -41,6 +49,14 @@ def on_membership_change(callback: Callable[[MembershipEvent], object]) -> None:
     this_worker.native().observe(
         lambda name, rank, kind, cause: callback(MembershipEvent(WorkerInfo(name, rank), kind, cause))
     )
+
+
+def evict(worker: Target) -> None:
+    """Have every member take a worker that hangs for lost, so that its calls fail and its actors restart.
+
+    It waits up to 2 seconds for the members to confirm that. The worker's process is left as it is.
+    """
+    this_worker.native().evict(worker)
 
 
 def all_gather(obj: T, worker_names: Iterable[str] | None = None, timeout: float = UNSET_TIMEOUT) -> dict[str, T]:

@@ -3,7 +3,8 @@
 import itertools
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 
 from torch.distributed import PrefixStore, Store
@@ -21,7 +22,7 @@ from farcall.rpc._options import RpcBackendOptions, check_option_types, whole_nu
 from farcall.rpc.backend_registry import BackendType, construct_rpc_backend_options, init_backend
 from farcall.serialization._classes import forget_classes
 
-__all__ = ["get_rpc_timeout", "init_rpc", "is_available", "shutdown", "start_agent"]
+__all__ = ["get_rpc_timeout", "init_rpc", "is_available", "joining", "shutdown", "start_agent"]
 
 # Keeps the keys of one process's successive groups apart, for backends that are handed the store itself.
 _groups = itertools.count()
@@ -77,22 +78,28 @@ def init_rpc(
     _native.check_name(name)
     rank = whole_number("rank", rank)
     world_size = None if world_size in (None, 0, -1) else whole_number("world_size", world_size)
-    if this_worker.is_active() or not _starting.acquire(blocking=False):
-        raise RpcError("RPC is already initialized in this process; call shutdown first")
     store = None
-    try:
+    with joining() as on_failure:
         if backend is not BackendType.LOCAL:
             rank, world_size = find_rank_and_world_size(options.init_method, rank, world_size)
             store = find_store(options.init_method, rank, world_size, options)
+            # The traceback would keep the store, and with it the port.
+            on_failure.callback(store.close)
         if store is None or backend is BackendType.FARCALL:
             start_agent(backend, store, name, rank, world_size, options)
         else:
             start_agent(backend, _store_for_other_backend(store, options), name, rank, world_size, options)
-    except BaseException:
-        # The traceback would keep the store, and with it the port.
-        if store is not None:
-            store.close()
-        raise
+
+
+@contextmanager
+def joining() -> Iterator[ExitStack]:
+    """Lets one thread start the process's agent. What the block puts on the stack is undone if it raises."""
+    if this_worker.is_active() or not _starting.acquire(blocking=False):
+        raise RpcError("RPC is already initialized in this process; call shutdown first")
+    try:
+        with ExitStack() as on_failure:
+            yield on_failure
+            on_failure.pop_all()
     finally:
         _starting.release()
         _native.flush_log()
@@ -117,7 +124,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
 
     Args:
         graceful: Wait first. In a group of fixed size, until every live worker has called this and all calls and
-            callbacks everywhere have ended. In a dynamic group, until this worker's own have.
+            callbacks everywhere have ended. In a dynamic group, or on a client, until its own have.
         timeout: The most seconds to wait, or 0 for no limit.
     """
     agent, core = this_worker.agent(), this_worker.native()

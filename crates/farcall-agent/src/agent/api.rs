@@ -159,6 +159,7 @@ impl Agent {
     /// A reference to a [`Snapshot`](crate::Snapshot) of `message`. `is_divisible` says that decoding its body reads
     /// none of its blocks. `download` is called for each block that is not in host memory, and may wait.
     pub fn share(&self, message: Outgoing<'_>, is_divisible: bool, download: &mut Download<'_>) -> Result<Ref, Error> {
+        self.local.check_member("owns no values. Share the value on a member")?;
         self.snapshots.share(message, is_divisible, download)
     }
 
@@ -222,7 +223,7 @@ impl Agent {
         self.network.peer(id).check_live()
     }
 
-    /// The members that are not known to be gone, this worker included, by rank.
+    /// The members that are not known to be gone, by rank. This worker is among them unless it is a client.
     pub fn members(&self) -> Vec<Arc<Card>> {
         self.members.cards()
     }
@@ -248,6 +249,7 @@ impl Agent {
         deadline: Option<Instant>,
         deposit: Option<Deposit<'_>>,
     ) -> Result<Gathered, Error> {
+        self.local.check_member("takes no part in a barrier or a gather")?;
         let names = names.map_or(Ok(None), |names| self.members.subset(names))?;
         self.gathering.gather(names, deadline, deposit)
     }

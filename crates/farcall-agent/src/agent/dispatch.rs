@@ -15,8 +15,8 @@ use crate::autograd::Gradients;
 use crate::call::Heading;
 use crate::message::trailing_size;
 use crate::net::{Delivery, Ending, Peer, Upcalls, Urgency};
-use crate::status::Status;
-use crate::{Departure, Error, Reply};
+use crate::status::{Stacks, Status};
+use crate::{Departure, Reply};
 
 impl Upcalls for Agent {
     fn deliver(&self, from: &Arc<Peer>, delivery: Delivery) -> Result<(), Ending> {
@@ -80,31 +80,7 @@ impl Upcalls for Agent {
     }
 
     fn lost(&self, peer: &Peer, departure: Arc<Departure>, settled: bool) {
-        let was_member = self.members.remove(peer, &departure);
-        if self.local.is_leaving() {
-            self.caller.fail_all(Some(peer.id), &Error::Stopped);
-        } else {
-            let is_expected = departure.orderly || self.members.is_forming() || self.leaving.has_group_finished();
-            if was_member && peer.has_linked() && !is_expected {
-                tracing::warn!("{} lost {}: {}", self.local.name(), departure.name, departure.cause);
-            }
-            let receivers = if settled { Vec::new() } else { self.members.live().into_iter().collect() };
-            self.references.lose(peer.id, receivers);
-            self.contexts.lose(|worker| worker == peer.id);
-            self.passes.lose(|worker| worker == peer.id);
-            self.messenger.pairs.close(|worker| worker == peer.id);
-            self.seek_rank_zero();
-            self.caller.fail_all(Some(peer.id), &Error::Lost(departure));
-            self.snapshots.lose(peer.id);
-            if self.leaving.has_group_finished() {
-                self.actors.stop_restarting();
-            }
-            self.actors.lose(peer.id);
-        }
-        self.callee.release_held(peer.id);
-        self.callee.writers.lose(peer.id);
-        self.messenger.transfers.note_loss();
-        self.local.news.notify();
+        self.let_go_of(peer, departure, settled);
     }
 
     fn met(&self, card: &Card) {
@@ -116,7 +92,11 @@ impl Upcalls for Agent {
     }
 
     fn admit(&self, card: &Card, standing: Option<Standing>) -> Result<(Arc<Peer>, Option<Snapshot>), Refusal> {
-        self.members.enrol(card, standing)
+        match standing.filter(|_| card.id.is_client()) {
+            Some(_) if !self.has_joined() && !self.local.is_leaving() => Err(Refusal::NotReady),
+            Some(standing) => self.members.enrol_client(card, standing).map(|peer| (peer, None)),
+            None => self.members.enrol(card, standing),
+        }
     }
 
     fn has_joined(&self) -> bool {
@@ -126,11 +106,21 @@ impl Upcalls for Agent {
     fn status(&self) -> Status {
         Agent::status(self)
     }
+
+    fn stacks(&self) -> Stacks {
+        self.stack_taker.take(&self.local.runtime)
+    }
 }
 
 impl Agent {
     fn take_control(&self, from: &Arc<Peer>, control: Control) -> Result<(), Ending> {
+        let involves_client = from.id.is_client() || self.id().is_client();
         match control {
+            Control::Gather(_) | Control::Shutdown(_) | Control::Missing(_) | Control::Roster(_) if involves_client => {
+                return Err(Violation::Malformed("message: it is only for members").into());
+            }
+            Control::Members(cards) if self.id().is_client() => self.members.take_members(cards),
+            Control::Members(_) => return Err(Violation::Malformed("message: it is only for clients").into()),
             Control::Grant(window, credit) => {
                 from.outbox.session().refund(window, credit);
                 self.network.flush(from, Urgency::Now);
@@ -149,7 +139,7 @@ impl Agent {
             Control::Missing(ranks) => self.rendezvous.report_missing(ranks),
             Control::Roster(roster) => self.members.take_roster(roster),
             Control::Goodbye { settled, finished } => {
-                if finished {
+                if finished && !from.id.is_client() {
                     self.leaving.note_group_finished();
                 }
                 return Err(Ending::goodbye(settled || finished));

@@ -1,4 +1,4 @@
-//! The one thread that keeps time: it expires calls, and once a tick checks on sessions, snapshots, stuck calls and
+//! The one thread that keeps time: it expires calls and carries out evictions, and once a tick checks on sessions, snapshots, stuck calls and
 //! idle memory. It never enters the runtime, so it runs while Python is stuck.
 
 use std::sync::Arc;
@@ -58,6 +58,7 @@ impl Agent {
                 self.local.pool.trim();
                 self.snapshots.regions.trim();
             }
+            self.carry_out_evictions();
             let mut next = last_tick + tick;
             if self.scheduler.retry_threads() {
                 let moved = self.network.poll(true);

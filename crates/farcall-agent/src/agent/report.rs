@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::process;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farcall_link::Plugin;
@@ -9,9 +10,10 @@ use farcall_proto::WorkerId;
 
 use super::Agent;
 use crate::message::routes;
-use crate::status::{Activity, LinkStatus, Status, StreamState, StreamStatus};
+use crate::net::Peer;
+use crate::status::{Activity, ClientStatus, LinkStatus, Status, StreamState, StreamStatus};
 
-/// Snapshots, actors, and calls and streams of each kind, that a status lists.
+/// Snapshots, actors, clients, and calls and streams of each kind, that a status lists.
 const MOST_LISTED: usize = 1000;
 /// Characters that it keeps of a function's name.
 const LONGEST_NAME: usize = 200;
@@ -35,6 +37,7 @@ impl Agent {
             missing: self.members.missing(),
             in_shutdown: self.leaving.awaits_group(),
             links: links.filter(|link| link.transport.is_some()).collect(),
+            clients: self.clients(),
             running,
             queued,
             outgoing: self.describe(self.caller.activities(MOST_LISTED)),
@@ -49,6 +52,13 @@ impl Agent {
             snapshots: self.snapshots.status(MOST_LISTED),
             pooled: self.local.pool.cached() + self.snapshots.regions.spare(),
         }
+    }
+
+    fn clients(&self) -> Vec<ClientStatus> {
+        let describe = |peer: &Arc<Peer>| {
+            Some(ClientStatus { name: peer.name(), host: peer.card()?.hostname.clone(), transport: peer.transport() })
+        };
+        self.network.live_clients().iter().filter_map(describe).take(MOST_LISTED).collect()
     }
 
     fn streams(&self) -> Vec<StreamStatus> {

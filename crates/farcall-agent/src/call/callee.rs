@@ -118,6 +118,9 @@ pub(crate) struct Callee {
     /// Requests that have been taken in and not answered.
     pub(super) unanswered: AtomicUsize,
     draining: AtomicBool,
+    turns_clients_away: AtomicBool,
+    /// The workers to take for lost, for the housekeeper.
+    evictions: Mutex<Vec<(WorkerId, Responder)>>,
 }
 
 impl Callee {
@@ -142,6 +145,8 @@ impl Callee {
             held: Mutex::default(),
             unanswered: AtomicUsize::new(0),
             draining: AtomicBool::new(false),
+            turns_clients_away: AtomicBool::new(false),
+            evictions: Mutex::default(),
         })
     }
 
@@ -152,6 +157,15 @@ impl Callee {
     /// From now on takes users' calls only while this worker's own are out, since those may call back.
     pub fn drain(&self) {
         self.draining.store(true, Relaxed);
+    }
+
+    /// From now on takes no request of a client's, which could otherwise keep a group from ever finishing.
+    pub fn turn_clients_away(&self) {
+        self.turns_clients_away.store(true, Relaxed);
+    }
+
+    pub fn take_evictions(&self) -> Vec<(WorkerId, Responder)> {
+        std::mem::take(&mut *self.evictions.lock())
     }
 
     fn turns_calls_away(&self) -> bool {
@@ -192,6 +206,10 @@ impl Callee {
                 return self.take_construction(Charter::clone(charter), reference, request, refusal);
             }
             (_, _, Some(refusal)) => request.refuse(refusal),
+            (_, &Op::Evict(worker), None) => {
+                self.evictions.lock().push((worker, request.responder));
+                self.local.alarm.ring();
+            }
             (_, op, None) if op.takes_turn() => self.queue_for_turn(request),
             _ => self.scheduler.submit((lane != 0).then_some(Lane::Caller(peer.id, lane)), Job::Request(request)),
         }
@@ -199,7 +217,13 @@ impl Callee {
     }
 
     fn refusal_of(&self, request: &Waiting) -> Option<Fault> {
-        let is_turned_away = request.op.is_user() && self.turns_calls_away();
+        if request.op.is_user()
+            && let Err(error) = self.local.check_member("serves no calls")
+        {
+            return Some(error.into());
+        }
+        let is_unwanted_client = request.message.from.is_client() && self.turns_clients_away.load(Relaxed);
+        let is_turned_away = is_unwanted_client || (request.op.is_user() && self.turns_calls_away());
         // `rpc.Executor` knows by this text that its task has not run.
         is_turned_away.then(|| Fault::new(FaultKind::Lost(self.local.id()), "it is shutting down"))
     }

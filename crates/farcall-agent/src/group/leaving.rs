@@ -99,6 +99,9 @@ impl Leaving {
             }
             // A count that was read before its probe arrived could be stale.
             let probed = self.machine.lock().awaits_idle();
+            if probed {
+                self.callee.turn_clients_away();
+            }
             let work = if probed { self.work_if_idle() } else { None };
             let mut shutdown = self.machine.lock();
             let (notes, finished, polling) =
@@ -162,7 +165,7 @@ impl Leaving {
         let network = &self.network;
         // What was sent before the first link had opened still deserves to arrive.
         let is_sent = |peer: &Arc<Peer>| peer.outbox.backlog() == 0 || (finished && !peer.has_linked());
-        network.linger(FAREWELL, || network.live_members().iter().all(is_sent));
+        network.linger(FAREWELL, || network.live_members().iter().chain(&network.live_clients()).all(is_sent));
         let told = network.say_goodbye(&Control::Goodbye { settled: self.references.is_settled(), finished });
         // Closing a socket with unread input resets it, and may discard the goodbye. So the peer closes first.
         let has_heard = |peer: &Arc<Peer>| peer.is_gone() || (!peer.has_costly_writes() && peer.outbox.backlog() == 0);

@@ -1,6 +1,8 @@
 //! Who is in the group, and telling those who want to know when that changes.
 
-use std::collections::BTreeSet;
+mod clients;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -71,6 +73,12 @@ pub(crate) struct Members {
     /// Set once a fixed-size group's roster has come: whether it was late, or why there is none.
     formed: OnceLock<Result<bool, String>>,
     observers: Mutex<Vec<Observer>>,
+    /// On a client, once a member has told it of others: by rank, those whose predecessor it has yet to lose.
+    heirs: Mutex<Option<BTreeMap<u32, Card>>>,
+}
+
+fn live_cards(roster: &Roster) -> Vec<Arc<Card>> {
+    roster.live().iter().filter_map(|id| roster.by_rank(id.rank).cloned()).collect()
 }
 
 /// Asking.
@@ -92,6 +100,7 @@ impl Members {
             survivors: Mutex::default(),
             formed: OnceLock::new(),
             observers: Mutex::default(),
+            heirs: Mutex::default(),
         })
     }
 
@@ -110,10 +119,16 @@ impl Members {
         let until = local.began + if patient { REGISTRATION } else { Duration::ZERO };
         let found = self.scheduler.wait(&local.news, Some(until), "", || self.lookup(target));
         found.map_err(|error| match (error, target) {
+            (Error::Timeout(_), Target::Name(name)) if self.is_client(name) => Error::of_client(name, "serves no calls"),
             (Error::Timeout(_), Target::Name(name)) => Error::UnknownWorker(format!("{name:?}")),
             (Error::Timeout(_), Target::Rank(rank)) => Error::UnknownWorker(format!("rank {rank}")),
             (other, _) => other,
         })
+    }
+
+    fn is_client(&self, name: &str) -> bool {
+        let is_this_one = self.local.id().is_client() && self.local.name() == name;
+        is_this_one || self.network.live_clients().iter().any(|client| client.name() == name)
     }
 
     /// The set of a gather among `names`, or `None` if that is the whole of a fixed-size group.
@@ -132,10 +147,9 @@ impl Members {
         Ok((me.size != Some(names.len() as u32)).then_some(names))
     }
 
-    /// The live members, this worker included, by rank.
+    /// The live members, by rank.
     pub fn cards(&self) -> Vec<Arc<Card>> {
-        let roster = self.roster.read();
-        roster.live().iter().filter_map(|id| roster.by_rank(id.rank).cloned()).collect()
+        live_cards(&self.roster.read())
     }
 
     pub fn live(&self) -> BTreeSet<WorkerId> {
@@ -230,6 +244,7 @@ impl Members {
         self.gathering.add_member(card);
         self.network.report_meeting(card);
         self.network.dial_if_needed(peer);
+        self.introduce_to_clients(card);
         self.announce(Event { card: card.clone(), change: Change::Joined });
     }
 
@@ -255,6 +270,7 @@ impl Members {
         }
         drop(roster);
         self.gathering.lose(peer.id);
+        self.enrol_heirs();
         was_member
     }
 

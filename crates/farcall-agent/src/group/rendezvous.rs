@@ -2,6 +2,7 @@
 //! time is up. Meanwhile the worker says what it waits for.
 
 mod claims;
+mod client;
 mod dynamic;
 mod fixed;
 mod roll_call;
@@ -106,6 +107,7 @@ impl Rendezvous {
                 self.members.stop_avoiding();
             }
             let outcome = match self.local.card.size {
+                None if self.local.id().is_client() => self.join_as_client(&directory),
                 None => self.join_dynamic(&directory),
                 Some(_) if self.local.id().rank == 0 => self.form(&directory, &mut attempt),
                 Some(size) => self.join_fixed(&directory, size, attempt),

@@ -118,6 +118,16 @@ impl Directory {
         ranks.into_iter().filter_map(|rank| self.card(rank).transpose()).collect()
     }
 
+    /// Every card of a group of either kind, by rank, and whether it is sealed with this secret.
+    pub fn listed(&self) -> io::Result<Vec<(Card, bool)>> {
+        let read = |rank| self.read(&Self::rank_key(rank)).map(|entry| entry.card);
+        let ranks = match read(0)?.and_then(|(card, _)| card.size) {
+            Some(size) => (0..size.min(farcall_proto::limits::RANKS)).collect(),
+            None => self.ranks()?,
+        };
+        ranks.into_iter().filter_map(|rank| read(rank).transpose()).collect()
+    }
+
     pub fn write(&self, key: &str, card: &Card) -> io::Result<()> {
         let sealed = self.secret.seal(card);
         self.store.set(&self.own(key), &sealed).and_then(|()| self.store.set(key, &sealed))

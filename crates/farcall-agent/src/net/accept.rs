@@ -127,6 +127,7 @@ impl Network {
         let mut decide = |outcome| write_step(stream, &transcript.verdict(outcome));
         match purpose {
             Purpose::Status => decide(Ok(None)).and_then(|()| write_step(stream, &upcalls.status())),
+            Purpose::Stacks => decide(Ok(None)).and_then(|()| write_step(stream, &upcalls.stacks())),
             Purpose::Probe | Purpose::RollCall(_) if self.local.is_leaving() => decide(Err(Refusal::OtherGroup)),
             Purpose::Probe => decide(Ok(None)),
             Purpose::RollCall(_) if !upcalls.has_joined() => decide(Err(Refusal::NotReady)),

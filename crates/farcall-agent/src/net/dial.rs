@@ -8,7 +8,7 @@ use farcall_link::Registry;
 use farcall_link::transport::Transport;
 use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
-use farcall_proto::handshake::{Purpose, Refusal};
+use farcall_proto::handshake::{Purpose, Refusal, Standing};
 use farcall_proto::limits;
 use farcall_proto::session::{Due, Phase, Reach};
 use farcall_proto::share::STALL;
@@ -79,7 +79,9 @@ impl Network {
     pub fn link_to(&self, card: &Card, limit: Duration) -> Result<Arc<Peer>, DialError> {
         let peer = self.add_peer(card.id, None);
         let upcalls = self.upcalls.upgrade().ok_or(DialError::Refused(Refusal::OtherGroup))?;
-        let purpose = Purpose::Link(Box::new(Card::clone(&self.local.card)), upcalls.standing());
+        let is_resuming_client = self.local.id().is_client() && peer.has_linked();
+        let standing = if is_resuming_client { Standing::Member(0) } else { upcalls.standing() };
+        let purpose = Purpose::Link(Box::new(Card::clone(&self.local.card)), standing);
         let transports = &self.transports_for(&peer);
         let challenged = self.open(Dialer { transports, ..self.dialer(card, limit) }, &purpose)?;
 
@@ -128,7 +130,7 @@ impl Network {
     /// Links to a peer that this worker can do without, so that a failure does not lose it. Says whether it has a
     /// link, or else `None`, and [`Upcalls::tried`](super::Upcalls::tried) will. Never waits.
     pub fn try_link(&self, peer: &Arc<Peer>) -> Option<bool> {
-        if peer.is_linked() || peer.is_gone() || peer.card().is_none() {
+        if peer.is_linked() || peer.is_gone() || peer.card().is_none() || peer.id.is_client() {
             return Some(peer.is_linked());
         }
         peer.has_relayed.store(true, SeqCst);
@@ -262,7 +264,7 @@ impl Network {
     }
 }
 
-/// An offer that another thread has out may yet fail, so it counts.
+/// An offer that another thread has out may yet fail, so it counts. A client cannot be dialed.
 fn needs_dial(peer: &Peer) -> bool {
-    peer.card().is_some() && matches!(peer.outbox.session().phase(), Phase::Seeking | Phase::Offering)
+    peer.card().is_some() && !peer.id.is_client() && matches!(peer.outbox.session().phase(), Phase::Seeking | Phase::Offering)
 }

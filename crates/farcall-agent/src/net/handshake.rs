@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::sessions::REJOIN;
+use super::sessions::remedy_for_loss;
 
 /// How long one attempt to connect may take.
 pub(super) const CONNECT: Duration = Duration::from_secs(3);
@@ -146,7 +146,7 @@ impl DialError {
             Refusal::Taken(holder) => {
                 format!("rank {} is not unique: {} on {} has it", me.id.rank, holder.name, holder.hostname)
             }
-            Refusal::Lost => format!("{them} has declared {name} lost, which is final. {REJOIN}"),
+            Refusal::Lost => format!("{them} has declared {name} lost, which is final. {}", remedy_for_loss(me.id)),
             Refusal::NotReady => format!("{them} has not joined the group yet"),
             Refusal::OtherGroup => format!("{them} is shutting down"),
             Refusal::Invalid(reason) => format!("{them} refused {name}: {reason}"),

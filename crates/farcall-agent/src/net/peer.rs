@@ -68,7 +68,7 @@ pub(super) struct Contact {
 }
 
 pub(super) fn nameless(id: WorkerId) -> String {
-    format!("of rank {}", id.rank)
+    if id.is_client() { "that was a client".into() } else { format!("of rank {}", id.rank) }
 }
 
 impl Peer {

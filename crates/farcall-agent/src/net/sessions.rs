@@ -14,12 +14,16 @@ use farcall_proto::{Violation, WorkerId};
 
 use super::links::Link;
 use super::peer::Reader;
-use super::{Network, Peer, Urgency};
+use super::{Distance, Network, Peer, Urgency};
 use crate::Departure;
 
 pub(super) const SHORTEST_TICK: Duration = Duration::from_millis(2);
 pub(super) const LONGEST_TICK: Duration = Duration::from_millis(500);
-pub(super) const REJOIN: &str = "To rejoin, call shutdown(graceful=False) and then init_rpc again";
+
+/// How the worker `id` gets back into its group.
+pub(super) fn remedy_for_loss(id: WorkerId) -> String {
+    format!("To rejoin, call shutdown(graceful=False) and then {} again", if id.is_client() { "connect" } else { "init_rpc" })
+}
 
 /// Why a session ends.
 pub(crate) struct Ending {
@@ -83,7 +87,7 @@ impl Network {
         if !peer.is_near() {
             self.tick_within(heartbeat_interval);
         }
-        if reach == Reach::Untried && is_resumable(transport) {
+        if reach == Reach::Untried && is_resumable(transport) && !peer.id.is_client() {
             self.queue_probe(peer, token);
         }
 
@@ -170,7 +174,12 @@ impl Network {
             self.read(&link, peer.reader.lock());
         }
         let reader = peer.reader.lock();
-        let due = peer.outbox.session().tick(step, !peer.is_near());
+        // No dial can find a client dead. On this host its beacon goes out, and elsewhere its time runs out.
+        let awaits_client = peer.id.is_client() && !peer.is_linked();
+        if awaits_client && peer.is_near() && peer.card().is_some_and(|card| self.distance(card) != Distance::Near) {
+            return self.end_session(peer, reader, Ending::failure("its process has ended".into()));
+        }
+        let due = peer.outbox.session().tick(step, !peer.is_near() || awaits_client);
         if due == Due::GiveUp && peer.is_incidental() {
             return self.rest(peer, reader);
         }
@@ -197,7 +206,8 @@ impl Network {
         }
         let (me, timeout) = (self.local.name(), self.local.config.settings.peer_timeout);
         format!(
-            "{me} heard nothing from it for {timeout:?} (FARCALL_PEER_TIMEOUT). Loss is final even if the network heals; the worker that was cut off must rejoin. {REJOIN}"
+            "{me} heard nothing from it for {timeout:?} (FARCALL_PEER_TIMEOUT). Loss is final even if the network heals; the worker that was cut off must rejoin. {}",
+            remedy_for_loss(self.local.id())
         )
     }
 }

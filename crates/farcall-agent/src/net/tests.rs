@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::{Delivery, DialError, Ending, Network, Peer, Upcalls, Urgency};
 use crate::scheduler::{Scheduler, Threads};
-use crate::status::Status;
+use crate::status::{Stacks, Status};
 use crate::testing::{self, HANG, until};
 use crate::{Config, Departure};
 
@@ -59,6 +59,10 @@ impl Upcalls for Recorder {
     }
 
     fn status(&self) -> Status {
+        unreachable!("no test asks")
+    }
+
+    fn stacks(&self) -> Stacks {
         unreachable!("no test asks")
     }
 }

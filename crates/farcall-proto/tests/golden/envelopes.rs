@@ -145,6 +145,7 @@ fn controls() -> Vec<Control> {
         Control::Grant(WindowId(2), Credit::cost(100)),
         Control::Cancel(1),
         Control::Expire(1),
+        Control::Members(vec![common::card(WORKER, None)]),
         Control::Pull(1, Grant { items: 2, bytes: 3 }),
         Control::Grant(WindowId::of_actor(ID), Credit::cost(100)),
         Control::Abort(PASS, "why".into()),
@@ -183,6 +184,7 @@ pub fn all() -> Vec<Envelope> {
         Op::CallActor,
         Op::CreateByActor,
         Op::StreamActor,
+        Op::Evict(WORKER),
     ];
     let request = |op| Envelope::Request {
         call: 1,

@@ -115,6 +115,7 @@ fn steps() -> Vec<String> {
         Purpose::Link(card.clone(), Standing::Member(5)),
         Purpose::Probe,
         Purpose::Status,
+        Purpose::Stacks,
         Purpose::RollCall(vec![WORKER]),
     ] {
         lines.push(format!("hello {}: {}", kind(&purpose), hex(&handshake::step(&hello(purpose.clone())))));

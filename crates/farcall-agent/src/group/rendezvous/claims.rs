@@ -11,7 +11,7 @@ use crate::group::store::{Directory, Foreign};
 use crate::net::DialError;
 
 /// How long a worker may take to say that it is alive.
-const PROBE: Duration = Duration::from_secs(3);
+pub(super) const PROBE: Duration = Duration::from_secs(3);
 
 impl Rendezvous {
     /// An obstacle that the last group may have left behind is waited out, and any other is an error.

@@ -1,4 +1,5 @@
 //! Finding a rank 0 that has restarted. Its store may be a new one, so it is the survivors that must look.
+//! A client hears of newcomers from the members, and looks only while it knows none.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -19,7 +20,7 @@ impl Rendezvous {
     /// While rank 0 is absent, watches the store for its successor, whose store may be a new one.
     /// It returns at once, and may be called at any time.
     pub fn seek_rank_zero(self: &Arc<Self>) {
-        if !self.members.lacks_rank_zero() || !self.has_joined() || self.seeking_rank_zero.swap(true, SeqCst) {
+        if !self.must_seek() || !self.has_joined() || self.seeking_rank_zero.swap(true, SeqCst) {
             return;
         }
         let rendezvous = self.clone();
@@ -34,9 +35,13 @@ impl Rendezvous {
         }
     }
 
+    fn must_seek(&self) -> bool {
+        if self.local.id().is_client() { self.members.live().is_empty() } else { self.members.lacks_rank_zero() }
+    }
+
     fn watch_store(&self) {
         let mut registered = false;
-        while !registered || self.members.lacks_rank_zero() {
+        while !registered || self.must_seek() {
             thread::sleep(SEEK);
             let Some(directory) = self.directory.lock().clone() else { return };
             registered = self.register_again(&directory).unwrap_or(false);
@@ -45,6 +50,9 @@ impl Rendezvous {
 
     /// Returns whether there is a rank 0 to register with.
     fn register_again(&self, directory: &Directory) -> Result<bool, Setback> {
+        if self.local.id().is_client() {
+            return if self.must_seek() { self.link_to_any(directory).map(|()| true) } else { Ok(true) };
+        }
         let Some(card) =
             directory.card(0)?.filter(|card| card.size == self.local.card.size && !self.network.has_gone(card.id))
         else {
