@@ -1,5 +1,6 @@
 """Calls in torch.profiler, the timeline of `farcall run --trace`, and the agent's log."""
 
+import io
 import itertools
 import json
 import logging
@@ -12,7 +13,9 @@ import torch
 from torch.distributed import rpc
 from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile
 
-from harness import post, stall, until, wait_for
+import farcall
+from farcall.cli.timeline import TRACE_VARIABLE, write_timeline
+from harness import post, shut_down, stall, until, wait_for
 from harness.paths import PROGRAMS
 
 FARCALL_RUN = [sys.executable, "-m", "farcall", "run"]
@@ -129,6 +132,29 @@ def test_the_timeline_joins_each_call_to_its_handler_although_the_workers_are_ki
     }
     for (track, start), (next_track, next_start) in itertools.pairwise(sorted(spans)):
         assert track != next_track or start + spans[track, start]["dur"] <= next_start
+
+
+def test_the_timeline_has_streams_with_their_items_and_actors_with_their_methods(cluster, tmp_path, monkeypatch):
+    record, output = tmp_path / "record", io.StringIO()
+    record.touch()
+    monkeypatch.setenv(TRACE_VARIABLE, str(record))
+    workers = cluster.group(2)
+
+    @workers[0].do
+    def _():
+        assert list(farcall.rpc.rpc_stream("w1", range, (3,))) == [0, 1, 2]
+        farcall.rpc.actor("w1", list).rpc_sync().append(1)
+
+    shut_down(*workers)
+    write_timeline(record.read_text().splitlines(), output)
+    events = json.loads(output.getvalue())["traceEvents"]
+    spans = {(event["cat"], event["name"]): event for event in events if event["ph"] == "X"}
+    kinds = {"range": "stream", "list": "constructor", "list.append": "actor"}
+    expected = {(side, name): kind for side in ("calls", "handlers") for name, kind in kinds.items()}
+    assert {key: span["args"]["kind"] for key, span in spans.items()} == expected
+    writer, items = spans["handlers", "range"], [event for event in events if event["name"] == "item"]
+    assert [item["tid"] for item in items] == [writer["tid"]] * 3
+    assert all(0 <= item["ts"] - writer["ts"] <= writer["dur"] for item in items)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
