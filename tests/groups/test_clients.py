@@ -313,10 +313,13 @@ def visit(transport, dies):
     rpc.rpc_sync("w0", echo, (KEPT["reference"],))
     if dies:
         os.kill(os.getpid(), 9)
+    KEPT.pop("context").__exit__()
     rpc.shutdown()
 
 
 def visit_in_children(count):
+    # So that each child does not import anew what a first context needs.
+    visit("shm", dies=False)
     for turn in range(count):
         if (child := os.fork()) == 0:
             try:

@@ -151,7 +151,13 @@ impl PyInlet {
 
 /// Asks each worker that `store` lists what it is doing, and gives the answers as JSON.
 #[pyfunction]
-pub fn survey(py: Python<'_>, store: Py<PyAny>, store_host: Option<String>, timeout: Seconds, with_stacks: bool) -> PyResult<String> {
+pub fn survey(
+    py: Python<'_>,
+    store: Py<PyAny>,
+    store_host: Option<String>,
+    timeout: Seconds,
+    with_stacks: bool,
+) -> PyResult<String> {
     let mut settings = Settings::from_env().map_err(|error| RpcError::new_err(error.to_string()))?;
     settings.network.store_host = store_host;
     let limit = timeout.or_none().unwrap_or(Duration::from_secs(1 << 30));

@@ -119,7 +119,9 @@ impl Members {
         let until = local.began + if patient { REGISTRATION } else { Duration::ZERO };
         let found = self.scheduler.wait(&local.news, Some(until), "", || self.lookup(target));
         found.map_err(|error| match (error, target) {
-            (Error::Timeout(_), Target::Name(name)) if self.is_client(name) => Error::of_client(name, "serves no calls"),
+            (Error::Timeout(_), Target::Name(name)) if self.is_client(name) => {
+                Error::of_client(name, "serves no calls")
+            }
             (Error::Timeout(_), Target::Name(name)) => Error::UnknownWorker(format!("{name:?}")),
             (Error::Timeout(_), Target::Rank(rank)) => Error::UnknownWorker(format!("rank {rank}")),
             (other, _) => other,

@@ -266,5 +266,7 @@ impl Network {
 
 /// An offer that another thread has out may yet fail, so it counts. A client cannot be dialed.
 fn needs_dial(peer: &Peer) -> bool {
-    peer.card().is_some() && !peer.id.is_client() && matches!(peer.outbox.session().phase(), Phase::Seeking | Phase::Offering)
+    peer.card().is_some()
+        && !peer.id.is_client()
+        && matches!(peer.outbox.session().phase(), Phase::Seeking | Phase::Offering)
 }

@@ -22,7 +22,10 @@ pub(super) const LONGEST_TICK: Duration = Duration::from_millis(500);
 
 /// How the worker `id` gets back into its group.
 pub(super) fn remedy_for_loss(id: WorkerId) -> String {
-    format!("To rejoin, call shutdown(graceful=False) and then {} again", if id.is_client() { "connect" } else { "init_rpc" })
+    format!(
+        "To rejoin, call shutdown(graceful=False) and then {} again",
+        if id.is_client() { "connect" } else { "init_rpc" }
+    )
 }
 
 /// Why a session ends.

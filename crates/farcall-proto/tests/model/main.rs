@@ -2,6 +2,8 @@
 
 mod world;
 
+use farcall_proto::WorkerId;
+use farcall_proto::refs::{Effect, Note, RefId, RefKey, Refs};
 use stateright::{Checker, HasDiscoveries, Model};
 use world::{Bound, Bug, NO_EARLY_FREE, NO_HANG, NO_LEAK};
 
@@ -58,4 +60,20 @@ fn finds_the_leak_when_a_release_omits_what_was_sent_home() {
 #[test]
 fn finds_the_hang_when_an_owner_does_not_watch_the_creator() {
     assert_found(Bug::NoWatch, NO_HANG);
+}
+
+#[test]
+fn a_lost_holder_can_be_forgotten_only_once_it_is_written_off() {
+    let [owner, holder, other] = [0, 1, 2].map(|rank| WorkerId { rank, incarnation: 1 });
+    let key = RefKey { owner, id: RefId { creator: owner, serial: 0 } };
+    let mut refs = Refs::<()>::new(owner);
+    refs.create(key);
+    assert!(refs.export(key, holder));
+    refs.drop_handle(key);
+    refs.lose(holder, [other]);
+    assert!(!refs.forget(holder));
+    refs.receive(other, Note::Swept(holder));
+    assert!(refs.effects().contains(&Effect::Free(key.id, ())));
+    assert!(refs.forget(holder));
+    assert_eq!(refs, Refs::new(owner));
 }

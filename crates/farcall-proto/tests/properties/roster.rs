@@ -130,3 +130,17 @@ fn each_refusal_names_its_cause() {
     // A member may still resume its session.
     assert_eq!(group.admit(&member, Member(1)), Ok(false));
 }
+
+#[test]
+fn a_client_is_let_into_a_running_group_once_and_has_no_place_in_any_roster() {
+    let client = card(WorkerId { rank: WorkerId::CLIENT_RANK, incarnation: 1 }, None);
+    assert_eq!(roster(0, SIZE).admit_client(&client, Joining(None)), Err(Refusal::NotReady));
+    for mut running in [formed(), roster(0, None)] {
+        assert_eq!(running.admit_client(&client, Joining(None)), Ok(()));
+        assert_eq!(running.admit_client(&client, Member(0)), Err(Refusal::Lost));
+        assert!(matches!(running.add(&client), Err(Refusal::Invalid(_))));
+        running.close();
+        assert_eq!(running.admit_client(&client, Joining(None)), Err(Refusal::OtherGroup));
+    }
+    assert!(Roster::new(Arc::new(client), None).live().is_empty());
+}

@@ -37,7 +37,9 @@ impl Rendezvous {
             }
             match self.network.link_to(&card, PROBE) {
                 Ok(_) => return Ok(()),
-                Err(error @ (DialError::Incompatible(_) | DialError::Refused(Refusal::Unproven | Refusal::Invalid(_)))) => {
+                Err(
+                    error @ (DialError::Incompatible(_) | DialError::Refused(Refusal::Unproven | Refusal::Invalid(_))),
+                ) => {
                     return Err(self.obstacle(&error, &card.name));
                 }
                 Err(error) => awaited = format!("the group: {}", error.explain(&self.local.card, &card.name)),
