@@ -19,6 +19,7 @@
 //! 2. A creator that may restart a named actor keeps the name from others meanwhile.
 //! 3. An owner ends its instance when it hears of a later generation, and a follower only moves to later ones.
 //! 4. Announcements are only hints. A handle comes from the owner, which gives none once the instance has ended.
+//! 5. Whoever is sent an announcement is sent one withdrawal, so the two cancel in either order.
 
 mod creator;
 mod directory;
@@ -80,6 +81,8 @@ pub struct Actors<R> {
     /// The live members and their names.
     members: BTreeMap<WorkerId, String>,
     clients: BTreeSet<WorkerId>,
+    /// The members that are gone. A handle can name one that has yet to join, and that is not among these.
+    lost: BTreeSet<WorkerId>,
 
     owned: BTreeMap<InstanceId, owner::Owned>,
     /// The names that those have, or claim.
@@ -91,6 +94,8 @@ pub struct Actors<R> {
 
     announced: BTreeMap<InstanceId, directory::Announced>,
     announced_names: BTreeMap<String, BTreeSet<InstanceId>>,
+    /// The withdrawals that have overtaken their announcements, with their senders.
+    early_withdrawals: BTreeSet<(WorkerId, InstanceId)>,
     followed: BTreeMap<ActorId, directory::Followed<R>>,
     lookups: BTreeMap<u64, String>,
     stops: BTreeMap<u64, directory::Stop>,
@@ -99,20 +104,22 @@ pub struct Actors<R> {
 impl<R: Clone> Actors<R> {
     /// Empty tables for the worker `me`. If that is a member, it must be told that it has [joined](Self::join).
     pub fn new(me: WorkerId) -> Self {
-        let (effects, own_notes, members, clients, owned, names, created, reserved) = Default::default();
-        let (announced, announced_names, followed, lookups, stops) = Default::default();
+        let (effects, own_notes, members, clients, lost, owned, names, created, reserved) = Default::default();
+        let (announced, announced_names, early_withdrawals, followed, lookups, stops) = Default::default();
         Self {
             me,
             effects,
             own_notes,
             members,
             clients,
+            lost,
             owned,
             names,
             created,
             reserved,
             announced,
             announced_names,
+            early_withdrawals,
             followed,
             lookups,
             stops,
@@ -159,22 +166,31 @@ impl<R: Clone> Actors<R> {
 
     /// Notes a new member, or a new client of this worker's.
     pub fn join(&mut self, worker: WorkerId, name: &str) {
-        if worker.is_client() {
-            self.clients.insert(worker);
+        let is_new = if worker.is_client() {
+            self.clients.insert(worker)
         } else {
-            self.members.insert(worker, name.to_owned());
+            self.members.insert(worker, name.to_owned()).is_none()
+        };
+        if is_new {
+            self.announce_all_to(worker);
+            self.restart_the_homeless();
         }
-        self.announce_all_to(worker);
-        self.restart_the_homeless();
     }
 
-    /// Notes that `worker` is gone for good.
+    /// Notes that `worker` is gone for good. It need not have joined.
     pub fn lose(&mut self, worker: WorkerId) {
-        if worker != self.me && (self.members.remove(&worker).is_some() || self.clients.remove(&worker)) {
-            self.lose_as_owner(worker);
-            self.lose_as_creator(worker);
-            self.lose_in_directory(worker);
+        if worker == self.me || !self.is_live(worker) {
+            return;
         }
+        if worker.is_client() {
+            self.clients.remove(&worker);
+        } else {
+            self.members.remove(&worker);
+            self.lost.insert(worker);
+        }
+        self.lose_as_owner(worker);
+        self.lose_as_creator(worker);
+        self.lose_in_directory(worker);
     }
 
     /// Whether nothing is kept about any actor.
@@ -182,11 +198,18 @@ impl<R: Clone> Actors<R> {
         let as_owner = self.owned.is_empty() && self.names.is_empty();
         let as_creator = self.created.is_empty() && self.reserved.is_empty();
         let as_user = self.followed.is_empty() && self.lookups.is_empty() && self.stops.is_empty();
-        as_owner && as_creator && as_user && self.announced.is_empty() && self.announced_names.is_empty()
+        let as_listener =
+            self.announced.is_empty() && self.announced_names.is_empty() && self.early_withdrawals.is_empty();
+        as_owner && as_creator && as_user && as_listener
     }
 
+    /// A client that has not joined cannot be reached, and a member can.
     fn is_live(&self, worker: WorkerId) -> bool {
-        worker == self.me || self.members.contains_key(&worker) || self.clients.contains(&worker)
+        if worker.is_client() {
+            worker == self.me || self.clients.contains(&worker)
+        } else {
+            !self.lost.contains(&worker)
+        }
     }
 
     fn send(&mut self, to: WorkerId, note: Note) {

@@ -57,7 +57,7 @@ impl<R: Clone> Actors<R> {
     }
 
     /// Stops an actor of this worker's making, once its owner has it.
-    pub fn dismiss(&mut self, actor: ActorId) {
+    pub(super) fn dismiss(&mut self, actor: ActorId) {
         let Some(created) = self.created.get_mut(&actor) else { return };
         created.is_dismissed = true;
         let instance = InstanceId { actor, generation: created.generation };
@@ -95,8 +95,12 @@ impl<R: Clone> Actors<R> {
     }
 
     pub(super) fn take_stopped_as_creator(&mut self, from: WorkerId, instance: InstanceId) {
-        if self.current(instance).is_some_and(|created| created.owner == Some(from)) {
+        let Some(created) = self.current(instance).filter(|created| created.owner == Some(from)) else { return };
+        if created.is_placed {
             self.retire(instance.actor, Ending::Stopped);
+        } else {
+            // That stop may have overtaken the request, and so have ended nothing.
+            self.dismiss(instance.actor);
         }
     }
 

@@ -15,7 +15,9 @@ pub(super) struct Followed<R> {
     generation: u32,
     owner: WorkerId,
     reference: R,
-    /// Whether that reference is known to be of no use.
+    /// Whether that reference has come without its count. Its instance may well live.
+    is_uncounted: bool,
+    /// Whether that instance's owner is lost, or a later instance has been heard of.
     is_stale: bool,
     restarts: u32,
     has_asked_creator: bool,
@@ -54,7 +56,7 @@ impl<R: Clone> Actors<R> {
     }
 
     pub(super) fn take_announcement(&mut self, owner: WorkerId, instance: InstanceId, name: Option<String>) {
-        if self.announced.contains_key(&instance) {
+        if self.early_withdrawals.remove(&(owner, instance)) || self.announced.contains_key(&instance) {
             return;
         }
         if let Some(name) = &name {
@@ -69,7 +71,13 @@ impl<R: Clone> Actors<R> {
     }
 
     pub(super) fn take_withdrawal(&mut self, owner: WorkerId, instance: InstanceId) {
-        let Entry::Occupied(entry) = self.announced.entry(instance) else { return };
+        let Entry::Occupied(entry) = self.announced.entry(instance) else {
+            // This worker's own notes keep their order.
+            if owner != self.me {
+                self.early_withdrawals.insert((owner, instance));
+            }
+            return;
+        };
         if entry.get().owner != owner {
             return;
         }
@@ -90,11 +98,18 @@ impl<R: Clone> Actors<R> {
         (*latest > instance).then_some((*latest, announced.owner))
     }
 
+    /// Whether an announcement or a handle has told of a later generation.
+    pub(super) fn has_heard_of_successor(&self, instance: InstanceId) -> bool {
+        let is_ahead = |followed: &Followed<R>| followed.generation > instance.generation;
+        self.successor_of(instance).is_some() || self.followed.get(&instance.actor).is_some_and(is_ahead)
+    }
+
     pub(super) fn lose_in_directory(&mut self, worker: WorkerId) {
         let owned_there = self.announced.iter().filter(|(_, announced)| announced.owner == worker);
         for instance in owned_there.map(|(instance, _)| *instance).collect::<Vec<_>>() {
             self.take_withdrawal(worker, instance);
         }
+        self.early_withdrawals.retain(|(owner, _)| *owner != worker);
         for (actor, followed) in &mut self.followed {
             followed.is_stale |= followed.owner == worker;
             if actor.creator == worker {
@@ -111,22 +126,37 @@ impl<R: Clone> Actors<R> {
     /// Follows an actor that has `restarts`, from a handle to one of its instances. `is_dead` says that the handle's
     /// reference has come without its count.
     pub fn follow(&mut self, instance: InstanceId, owner: WorkerId, reference: R, is_dead: bool, restarts: u32) {
-        let is_stale = is_dead || !self.is_live(owner);
+        // A handle can get round a partition that stops the announcement.
+        self.supersede(instance);
+        let (is_uncounted, is_stale) = (is_dead, !self.is_live(owner));
         let Entry::Vacant(entry) = self.followed.entry(instance.actor) else {
             return self.advance(instance, owner, reference, is_dead);
         };
         let generation = instance.generation;
         let (has_asked_creator, is_over) = (false, false);
-        entry.insert(Followed { generation, owner, reference, is_stale, restarts, has_asked_creator, is_over });
+        entry.insert(Followed {
+            generation,
+            owner,
+            reference,
+            is_uncounted,
+            is_stale,
+            restarts,
+            has_asked_creator,
+            is_over,
+        });
         self.catch_up(instance.actor);
     }
 
     /// Moves on to an instance, if this worker follows its actor and has no better one.
     pub fn advance(&mut self, instance: InstanceId, owner: WorkerId, mut reference: R, is_dead: bool) {
-        let is_stale = is_dead || !self.is_live(owner);
-        let is_better = |followed: &&mut Followed<R>| instance.generation > followed.generation;
+        let is_stale = !self.is_live(owner);
+        let is_better = |followed: &&mut Followed<R>| {
+            let brings_count = instance.generation == followed.generation && followed.is_uncounted && !is_dead;
+            instance.generation > followed.generation || brings_count
+        };
         if let Some(followed) = self.followed.get_mut(&instance.actor).filter(is_better) {
-            (followed.generation, followed.owner, followed.is_stale) = (instance.generation, owner, is_stale);
+            (followed.generation, followed.owner) = (instance.generation, owner);
+            (followed.is_uncounted, followed.is_stale) = (is_dead, is_stale);
             std::mem::swap(&mut followed.reference, &mut reference);
             self.catch_up(instance.actor);
         }
@@ -147,13 +177,13 @@ impl<R: Clone> Actors<R> {
     /// learns a moment before this machine does.
     pub fn course(&mut self, actor: ActorId, is_dead: impl FnOnce(&R) -> bool) -> Option<Course<R>> {
         let is_creator_live = self.is_live(actor.creator);
-        let generation = self.followed.get(&actor)?.generation;
-        if self.successor_of(InstanceId { actor, generation }).is_some() {
+        if self.better_instance(actor).is_some() {
             return Some(Course::Wait);
         }
         let followed = self.followed.get_mut(&actor)?;
+        let generation = followed.generation;
         let may_restart = is_creator_live && !followed.is_over && generation < followed.restarts;
-        if !may_restart || !(followed.is_stale || is_dead(&followed.reference)) {
+        if !may_restart || !(followed.is_uncounted || followed.is_stale || is_dead(&followed.reference)) {
             return Some(Course::Call(generation, followed.reference.clone()));
         }
         if !std::mem::replace(&mut followed.has_asked_creator, true) {
@@ -162,12 +192,22 @@ impl<R: Clone> Actors<R> {
         Some(Course::Wait)
     }
 
-    /// Asks for a handle to a later instance, if this worker follows the actor and has heard of one.
+    /// The announced instance, and its owner, to which a follower needs a reference: a later one, or the present one if
+    /// the reference to that has no count.
+    fn better_instance(&self, actor: ActorId) -> Option<(InstanceId, WorkerId)> {
+        let followed = self.followed.get(&actor)?;
+        let present = InstanceId { actor, generation: followed.generation };
+        let can_renew = followed.is_uncounted && self.announced.contains_key(&present);
+        self.successor_of(present).or(can_renew.then_some((present, followed.owner)))
+    }
+
+    /// Asks for a better reference, if this worker follows the actor and has heard of one.
     fn catch_up(&mut self, actor: ActorId) {
-        let Some(generation) = self.followed.get(&actor).map(|followed| followed.generation) else { return };
-        if let Some((successor, owner)) = self.successor_of(InstanceId { actor, generation }) {
-            self.followed.entry(actor).and_modify(|followed| followed.is_stale = true);
-            self.send(owner, Note::Ask(successor, None));
+        let better = self.better_instance(actor);
+        let Some(followed) = self.followed.get_mut(&actor) else { return };
+        if let Some((instance, owner)) = better {
+            followed.is_stale |= instance.generation > followed.generation;
+            self.send(owner, Note::Ask(instance, None));
         }
         self.effects.push(Effect::Moved(actor));
     }
@@ -184,11 +224,12 @@ impl<R: Clone> Actors<R> {
 /// Stopping.
 impl<R: Clone> Actors<R> {
     /// Stops the actor of which `owner` has, or had, this instance. The creator is asked first, so that no restart
-    /// follows.
+    /// follows, and so that the stop does not overtake the request that makes the instance.
     pub fn stop(&mut self, number: u64, instance: InstanceId, owner: WorkerId, restarts: u32) {
         let actor = instance.actor;
         self.stops.insert(number, Stop { instance, owner, awaits_creator: true });
-        if actor.creator == self.me || (restarts > 0 && self.is_live(actor.creator)) {
+        let needs_creator = restarts > 0 || !self.announced.contains_key(&instance);
+        if actor.creator == self.me || (needs_creator && self.is_live(actor.creator)) {
             self.send(actor.creator, Note::Dismiss(actor));
         } else {
             self.turn_stops_to_owners(|of| of == actor);

@@ -28,10 +28,8 @@ impl<R: Clone> Actors<R> {
         if self.owned.contains_key(&instance) {
             return false;
         }
-        let generations = instance.actor.instances();
-        let mut heard = self.owned.range(generations.clone()).map(|(other, _)| other);
-        if heard.any(|other| *other > instance) || self.announced.range(generations).any(|(other, _)| *other > instance)
-        {
+        let owns_successor = self.owned.range(instance.actor.instances()).any(|(other, _)| *other > instance);
+        if owns_successor || self.has_heard_of_successor(instance) {
             self.effects.push(Effect::End(instance, Ending::Superseded));
             return true;
         }
@@ -135,11 +133,10 @@ impl<R: Clone> Actors<R> {
         }
     }
 
+    /// An instance that has ended needs no answer, since its withdrawal is on its way.
     pub(super) fn hand_over(&mut self, to: WorkerId, instance: InstanceId, lookup: Option<u64>) {
         if self.owned.get(&instance).is_some_and(|owned| owned.is_announced(instance)) {
             self.effects.push(Effect::Give(to, instance, lookup));
-        } else {
-            self.send(to, Note::Withdraw(instance));
         }
     }
 
