@@ -4,6 +4,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod actors;
 mod backward;
 mod contexts;
 mod credit;
@@ -14,7 +15,9 @@ mod layout;
 mod negotiate;
 mod pairing;
 mod roster;
+mod stream;
 mod tensor;
+mod turns;
 
 use farcall_proto::WorkerId;
 use proptest::test_runner::{Config, RngSeed};
