@@ -1,10 +1,10 @@
 //! Known races, each in many orders.
 
 use farcall_proto::WorkerId;
-use farcall_proto::actors::{ActorId, Ending, InstanceId};
+use farcall_proto::actors::{ActorId, Ending, InstanceId, Note};
 
 use super::for_seeds;
-use super::world::{State, World};
+use super::world::{Event, Message, State, World};
 use crate::worker;
 
 const SEEDS: std::ops::Range<u64> = 0..200;
@@ -125,12 +125,12 @@ fn a_name_is_kept_and_calls_wait_until_the_only_candidate_comes_back() {
 #[test]
 fn a_restart_wins_against_a_new_claim_to_its_name() {
     for_seeds(SEEDS, 4, |world| {
-        let rivals_creator = worker(world.rng.u32(2..4));
-        let actor = world.create(worker(1), Some(NAME), 1, &[0, 2]);
+        let actor = world.create(worker(3), Some(NAME), 1, &[0, 2]);
         world.settle();
         world.kill(worker(0));
         world.step_some(6);
-        let rival = world.create(rivals_creator, Some(NAME), 0, &[3]);
+        // Its creator's lower rank would let the rival win between two new claims.
+        let rival = world.create(worker(1), Some(NAME), 0, &[1]);
         world.settle();
         assert_eq!((world.running(actor), world.running(rival)), (vec![(1, worker(2))], vec![]));
     });
@@ -189,5 +189,56 @@ fn a_handle_may_arrive_before_the_news_of_its_owner() {
         world.pass_on(worker(0), worker(1), actor);
         world.settle();
         assert!(world.workers[&worker(1)].waiting.is_empty());
+    });
+}
+
+#[test]
+fn a_request_that_arrives_after_the_news_of_its_successor_makes_nothing() {
+    for_seeds(SEEDS, 3, |world| {
+        let actor = world.create(worker(0), None, 1, &[1, 2]);
+        let request = world.pending.pop().unwrap();
+        world.cut(worker(0), worker(1));
+        world.pending.retain(|event| !matches!(event, Event::Notice { .. }));
+        world.run_until(|world| world.pending.is_empty());
+        world.pending.push(request);
+        world.step();
+        assert_eq!(world.running(actor), [(1, worker(2))]);
+        world.cut(worker(1), worker(0));
+    });
+}
+
+#[test]
+fn a_creator_repeats_another_clients_stop_that_has_overtaken_its_request() {
+    for_seeds(SEEDS, 2, |world| {
+        let [creator, stopper] = [0, 1].map(|_| world.join(WorkerId::CLIENT_RANK));
+        world.settle();
+        let actor = world.create(creator, None, 0, &[1]);
+        let request = world.pending.pop().unwrap();
+        for (from, to) in [(creator, worker(0)), (worker(0), stopper)] {
+            world.pass_on(from, to, actor);
+            world.step();
+        }
+        world.stop(stopper, actor);
+        world.run_until(|world| world.pending.is_empty());
+        world.pending.push(request);
+        world.settle();
+        assert_eq!(world.running(actor), []);
+    });
+}
+
+#[test]
+fn without_the_creator_a_stop_goes_to_the_latest_instance_that_was_announced() {
+    for_seeds(SEEDS, 4, |world| {
+        let actor = followed_actor(world, worker(3), 1, &[1, 2]);
+        let is_its_question = |event: &Event| match event {
+            Event::Deliver { from, message: Message::Note(Note::Ask(..)), .. } => *from == worker(3),
+            _ => false,
+        };
+        world.kill(worker(1));
+        world.run_until(|world| world.pending.iter().any(is_its_question));
+        world.kill(worker(0));
+        world.stop(worker(3), actor);
+        world.settle();
+        assert_eq!(world.running(actor), []);
     });
 }
