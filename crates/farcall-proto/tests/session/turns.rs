@@ -4,7 +4,7 @@ use farcall_proto::credit::{Credit, WindowId};
 use farcall_proto::limits::{BUDGET, FRAME, OPEN_MESSAGES};
 
 use crate::message::{Note, Topic};
-use crate::pair::{linked, unlinked};
+use crate::pair::{Side, linked, unlinked};
 use crate::weather::any_amount;
 
 #[test]
@@ -102,4 +102,40 @@ fn a_full_window_holds_up_only_its_own_requests() {
     a.session.refund(WindowId(7), oversized);
     a.send_all(&mut b);
     assert_eq!(b.numbers()[3..], [1]);
+}
+
+#[test]
+fn each_window_has_its_own_part_of_the_backlog() {
+    let ((mut a, mut b), oversized) = (linked(), Credit::cost(BUDGET));
+    let windows = [WindowId::PEER, WindowId(7), WindowId(8)];
+    let request =
+        |number, size, window| Note { window, ..Note::new(number, size, 1).about(Topic::Request(Some(oversized))) };
+    for (number, window) in (0..).zip(windows) {
+        a.push(request(number, 10, window));
+    }
+    a.send_all(&mut b);
+    let parts = |a: &Side| windows.map(|window| a.session.backlog_of(window));
+    assert_eq!(parts(&a), [0; 3]);
+
+    // Each window is full now, so these stay.
+    a.push(request(3, 1000, windows[0]));
+    a.push(request(4, 2000, windows[1]));
+    let (lent, _loan) = a.lend(request(5, 2 * FRAME, windows[2]));
+    a.send_all(&mut b);
+    let [peers, sevens, eights] = parts(&a);
+    assert!((1000..2000).contains(&peers) && (2000..3000).contains(&sevens) && eights > 2 * FRAME as u64);
+    assert_eq!((peers + sevens + eights, a.session.backlog_of(WindowId(9))), (a.session.backlog(), 0));
+
+    a.push(Note::new(6, 5000, 0));
+    assert!(parts(&a)[0] >= peers + 5000 && parts(&a)[1..] == [sevens, eights]);
+    a.session.refund(windows[1], oversized);
+    a.send_all(&mut b);
+    assert_eq!(parts(&a), [peers, 0, eights]);
+
+    assert!(a.session.withdraw(lent));
+    assert!(parts(&a)[2] < 1000);
+    a.session.refund(windows[0], oversized);
+    a.session.refund(windows[2], oversized);
+    a.send_all(&mut b);
+    assert_eq!(parts(&a), [0; 3]);
 }
