@@ -13,6 +13,7 @@ __all__ = ["PROBES", "Autocast", "clean", "current_autocast", "enable_autocast",
 
 # Each is true if a function has left something behind in its thread. The native module asks after every call.
 PROBES = (
+    torch.is_inference_mode_enabled,
     threads.is_any_autocast_enabled,
     threads.count_function_modes,
     threads.count_dispatch_modes,
@@ -42,7 +43,7 @@ def set_aside() -> Callable[[], None]:
         undo.callback(threads.push_function_mode, threads.pop_function_mode())
     while threads.count_dispatch_modes():
         undo.callback(threads.push_dispatch_mode, threads.pop_dispatch_mode(None))
-    if threads.is_any_autocast_enabled():
+    if threads.is_any_autocast_enabled() or _is_in_autocast_block():
         _set_aside_autocast(undo)
     if torch.is_inference_mode_enabled():
         undo.enter_context(torch.inference_mode(False))
@@ -56,8 +57,7 @@ def set_aside() -> Callable[[], None]:
 def current_autocast() -> Autocast:
     if not threads.is_any_autocast_enabled():
         return []
-    accelerator = torch.accelerator.current_accelerator()
-    kinds = filter(torch.is_autocast_enabled, {"cpu", "cuda", accelerator.type if accelerator else "cpu"})
+    kinds = filter(torch.is_autocast_enabled, _autocast_kinds())
     return [(kind, str(torch.get_autocast_dtype(kind)).removeprefix("torch.")) for kind in kinds]
 
 
@@ -68,12 +68,25 @@ def enable_autocast(autocast: Autocast) -> None:
         torch.set_autocast_dtype(kind, getattr(torch, dtype))
 
 
+def _autocast_kinds() -> set[str]:
+    accelerator = torch.accelerator.current_accelerator()
+    return {"cpu", "cuda", accelerator.type if accelerator else "cpu"}
+
+
+def _is_in_autocast_block() -> bool:
+    """A block that disables autocast counts too: it has a depth and a dtype, and may lie within one that enables it."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
 def _set_aside_autocast(undo: ExitStack) -> None:
-    autocast = current_autocast()
-    undo.callback(enable_autocast, autocast)
-    for kind, _ in autocast:
+    for kind in _autocast_kinds():
+        undo.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+        undo.callback(torch.set_autocast_dtype, kind, torch.get_autocast_dtype(kind))
         torch.set_autocast_enabled(kind, False)
         torch.set_autocast_dtype(kind, _AUTOCAST_DTYPES.get(kind, torch.float16))
+    undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+    torch.set_autocast_cache_enabled(True)
     # While the depth is above zero, later blocks would reuse casts of weights that have changed since.
     torch.autocast_increment_nesting()
     while torch.autocast_decrement_nesting() > 0:
