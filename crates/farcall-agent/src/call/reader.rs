@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farcall_proto::Violation;
-use farcall_proto::envelope::Control;
+use farcall_proto::envelope::{Control, Fault};
 use farcall_proto::stream::{Grant, Intake};
 
 use super::pending::Hook;
 use super::{Call, Caller, Reply};
 use crate::local::deadline;
 use crate::net::Urgency;
+use crate::scheduler::{Class, Job, Lane, Scheduler, Work};
+use crate::status::Activity;
 use crate::{Agent, Error, Incoming};
 
 /// The items of one stream that the program has not taken.
@@ -115,9 +117,17 @@ impl StreamReader {
 
     /// Waits for what comes next. After a timeout the stream goes on.
     pub fn next(&self) -> Result<Next, Error> {
-        let due: Option<Instant> = deadline(self.timeout);
-        let next = self.caller.scheduler.wait(&self.call.notify, due, "", || self.try_next());
-        next.map_err(|error| if let Error::Timeout(_) = error { self.timed_out() } else { error })
+        self.wait(deadline(self.timeout), || self.try_next())
+    }
+
+    /// Waits until something is there to take, and leaves it there.
+    pub fn await_next(&self, due: Option<Instant>) -> Result<(), Error> {
+        self.wait(due, || self.peek().map(drop))
+    }
+
+    fn wait<T>(&self, due: Option<Instant>, ready: impl FnMut() -> Option<T>) -> Result<T, Error> {
+        let outcome = self.caller.scheduler.wait(&self.call.notify, due, "", ready);
+        outcome.map_err(|error| if let Error::Timeout(_) = error { self.timed_out() } else { error })
     }
 
     /// `None` if nothing is there to take. Otherwise whether it can be used without waiting for references or devices.
@@ -148,6 +158,17 @@ impl StreamReader {
         hook();
     }
 
+    /// Runs `task` within the runtime, on a thread of the pool, once something is there to take.
+    pub fn spawn_when_ready(&self, task: impl FnOnce() + Send + 'static) {
+        let (scheduler, call) = (self.caller.scheduler.clone(), &self.call);
+        let peer = call.callee().unwrap_or_else(|| self.agent.id());
+        let activity = Activity { function: call.function.clone(), peer, age: call.began };
+        self.on_ready(move || {
+            let wakening = Wakening { scheduler: scheduler.clone(), activity, task: Some(Box::new(task)) };
+            scheduler.submit(Some(Lane::Tasks), Job::Request(Box::new(wakening)));
+        });
+    }
+
     /// Drops the items that are left, and has the writer stop.
     pub fn close(&self) {
         if self.agent.is_inherited() {
@@ -162,5 +183,46 @@ impl StreamReader {
 impl Drop for StreamReader {
     fn drop(&mut self) {
         self.close();
+    }
+}
+
+/// The job that tells a reader of an item. A shutdown would wait for a plain task, and so for an endless stream.
+struct Wakening {
+    scheduler: Arc<Scheduler>,
+    activity: Activity<Instant>,
+    task: Option<Hook>,
+}
+
+impl Work for Wakening {
+    fn class(&self) -> Class {
+        Class::Service
+    }
+
+    fn activity(&self) -> Activity<Instant> {
+        self.activity.clone()
+    }
+
+    fn is_awaited(&self) -> bool {
+        false
+    }
+
+    fn run(mut self: Box<Self>, lane: Option<Lane>) {
+        if let Some(lane) = lane {
+            self.scheduler.open_lane(lane);
+        }
+        if let Some(task) = self.task.take() {
+            task();
+        }
+    }
+
+    fn refuse(self: Box<Self>, _: Fault) {}
+}
+
+/// A scheduler that stops drops its jobs, and the reader must still hear of the end.
+impl Drop for Wakening {
+    fn drop(&mut self) {
+        if let Some(task) = self.task.take() {
+            self.scheduler.spawn(task);
+        }
     }
 }

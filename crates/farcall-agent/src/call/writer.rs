@@ -2,8 +2,10 @@
 //!
 //! 1. A generator that may make no item is kept here as data, and holds no thread, place or turn.
 //! 2. Whatever closes a stream also resumes its generator, so that the runtime can wind it up.
+//! 3. A generator is never dropped while it is paused: its cleanup would run without its state, on any thread.
 
-use std::sync::Arc;
+use std::ops::ControlFlow::{Break, Continue};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use compact_str::CompactString;
@@ -14,7 +16,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::Responder;
-use crate::actors::{Dependant, TurnTaker};
+use crate::actors::{Dependant, TurnTaker, Visit};
 use crate::local::Local;
 use crate::message::fresh_lane;
 use crate::net::Urgency;
@@ -29,6 +31,8 @@ const BURST: Duration = Duration::from_micros(20);
 const MOST_IN_A_WRITE: u64 = 64;
 /// After so many items in a row a generator pauses in any case, which lets go of its runtime's lock.
 const LONGEST_RUN: u32 = 1024;
+/// How long a worker that stops lets its generators wind up, since its process may end next.
+const GRACE: Duration = Duration::from_millis(500);
 
 /// What a stream's generator does next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,7 +98,8 @@ impl Flow {
         let resumed = state.paused.take_if(|_| is_due);
         drop(state);
         if let Some(generator) = resumed {
-            Box::new(Resumption { flow: self.clone(), generator }).queue();
+            Box::new(Resumption { flow: self.clone(), is_async: generator.is_async(), generator: Some(generator) })
+                .queue();
         }
         result
     }
@@ -116,21 +121,36 @@ impl Flow {
 /// The job that lets a paused generator go on.
 struct Resumption {
     flow: Arc<Flow>,
-    generator: Box<dyn Generator>,
+    is_async: bool,
+    /// Taken when the job ends.
+    generator: Option<Box<dyn Generator>>,
 }
 
 impl Resumption {
+    fn visit(&mut self) -> Option<&mut Visit> {
+        self.generator.as_mut()?.responder().visit.as_mut()
+    }
+
     fn queue(mut self: Box<Self>) {
-        match self.generator.responder().visit.as_ref().map(|visit| visit.instance().clone()) {
+        match self.visit().map(|visit| visit.instance().clone()) {
             Some(instance) => instance.queue_again(self),
-            None => self.flow.scheduler.clone().submit(None, Job::Request(self)),
+            None => self.flow.scheduler.clone().submit(self.lane(), Job::Request(self)),
+        }
+    }
+}
+
+/// A scheduler that stops drops its jobs, but still runs a task.
+impl Drop for Resumption {
+    fn drop(&mut self) {
+        if let Some(generator) = self.generator.take() {
+            self.flow.scheduler.spawn(move || generator.resume());
         }
     }
 }
 
 impl Work for Resumption {
     fn class(&self) -> Class {
-        if self.generator.is_async() { Class::Service } else { Class::User }
+        if self.is_async { Class::Service } else { Class::User }
     }
 
     fn activity(&self) -> Activity<Instant> {
@@ -141,39 +161,51 @@ impl Work for Resumption {
         false
     }
 
-    fn run(self: Box<Self>, _: Option<Lane>) {
-        self.generator.resume();
+    fn run(mut self: Box<Self>, lane: Option<Lane>) {
+        if let Some(lane) = lane {
+            self.flow.scheduler.open_lane(lane);
+        }
+        if let Some(generator) = self.generator.take() {
+            generator.resume();
+        }
     }
 
-    fn refuse(self: Box<Self>, fault: Fault) {
+    fn refuse(mut self: Box<Self>, fault: Fault) {
         self.flow.close(fault);
-        pause(self.generator);
+        if let Some(generator) = self.generator.take() {
+            pause(generator);
+        }
     }
 }
 
 impl TurnTaker for Resumption {
     fn take_turn(&mut self) {
-        if let Some(visit) = &mut self.generator.responder().visit {
+        if let Some(visit) = self.visit() {
             visit.take_turn();
         }
     }
 
     fn is_async(&self, _: &[String]) -> bool {
-        self.generator.is_async()
+        self.is_async
     }
 
+    /// Many that only wake an event loop would otherwise take a thread each to wait for the runtime's lock.
     fn lane(&self) -> Option<Lane> {
-        None
+        self.is_async.then_some(Lane::Tasks)
     }
 }
 
 /// Closes a stream when the actor that makes its items ends.
-struct Closer(std::sync::Weak<Writers>, WorkerId, u64);
+struct Closer {
+    writers: Weak<Writers>,
+    reader: WorkerId,
+    call: u64,
+}
 
 impl Dependant for Closer {
     fn end(&self, fault: &Fault) {
-        if let Some(writers) = self.0.upgrade() {
-            writers.close(self.1, self.2, fault.clone());
+        if let Some(writers) = self.writers.upgrade() {
+            writers.close(self.reader, self.call, fault.clone());
         }
     }
 }
@@ -221,7 +253,7 @@ impl Writers {
             flow.close(Error::Cancelled.into());
         }
         if let Some(visit) = &mut responder.visit {
-            visit.depend(Box::new(Closer(Arc::downgrade(self), reader, call)));
+            visit.depend(Box::new(Closer { writers: Arc::downgrade(self), reader, call }));
         }
     }
 
@@ -266,10 +298,15 @@ impl Writers {
         self.close_where(|other| other == reader, &Error::Cancelled.into());
     }
 
-    /// Closes every stream, and those that are opened from now on.
+    /// Closes every stream, and those that are opened from now on. A worker that is stopping waits for them to wind
+    /// up, for at most [`GRACE`].
     pub fn shut(&self) {
         self.table.lock().is_shut = true;
         self.close_where(|_| true, &self.shutting_down());
+        if self.local.is_leaving() && self.count() > 0 {
+            let step = || if self.count() == 0 { Break(()) } else { Continue(GRACE) };
+            let _the_rest_close_at_their_next_yield = self.scheduler.repeat(Some(Instant::now() + GRACE), step);
+        }
     }
 
     fn shutting_down(&self) -> Fault {
@@ -309,6 +346,11 @@ impl Responder {
         } else {
             Step::Make
         }
+    }
+
+    /// Whether the next step is to close.
+    pub fn is_stream_closed(&self) -> bool {
+        self.callee.local.is_stopped() || self.flow.as_ref().is_none_or(|flow| flow.state.lock().closure.is_some())
     }
 
     /// Sends an item. Waits only while the link takes a large one promptly.
