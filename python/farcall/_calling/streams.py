@@ -18,6 +18,9 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 Source = Iterable[T] | AsyncIterable[T]
 
+# A task that never has to wait for an item lets the loop's others run after so many, and can then be cancelled.
+_LONGEST_RUN = 16
+
 
 class Stream(Generic[T_co]):
     """The items of an iterator on another worker, for `for` or `async for`.
@@ -26,13 +29,14 @@ class Stream(Generic[T_co]):
     stream's timeout raises CallTimeoutError, and can be tried again.
     """
 
-    __slots__ = ("__weakref__", "_arrival", "_reader")
+    __slots__ = ("__weakref__", "_arrival", "_reader", "_run")
 
     def __init__(self, reader: _native.StreamReader) -> None:
         """Programs get one from `rpc_stream`."""
         self._reader = reader
         # Shared by all that await the next item, so that waits which are given up leave nothing behind.
         self._arrival: Future[None] | None = None
+        self._run = 0
 
     def __iter__(self) -> Self:
         return self
@@ -45,6 +49,9 @@ class Stream(Generic[T_co]):
 
     async def __anext__(self) -> T_co:
         """A task that is cancelled here loses no item."""
+        self._run += 1
+        if self._run % _LONGEST_RUN == 0:
+            await asyncio.sleep(0)
         if not self._reader.is_ready():
             await self._until_ready()
         try:

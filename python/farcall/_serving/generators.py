@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from types import CoroutineType
 from typing import Any
@@ -15,17 +15,16 @@ __all__ = ["close_iterator", "iterator_of", "stream_later"]
 
 # A generator that never awaits anything lets the loop's other tasks run after so many items.
 _LONGEST_RUN = 64
-_EXHAUSTED = object()
 
 
 def iterator_of(source: Any, function: str) -> Any:
-    """An iterator of either kind over what `function` has returned, or that itself if it is a coroutine."""
+    """An iterator over what `function` has returned, or else something for `stream_later`."""
     kind = type(source)
     if kind is CoroutineType:
         return source
     # One that is both, as a stream that is passed on is, would hold a thread while it waits.
     if hasattr(kind, "__aiter__"):
-        return _AsyncOnly(aiter(source))
+        return _AsyncOnly(source, function)
     if not hasattr(kind, "__iter__") and not hasattr(kind, "__getitem__"):
         raise TypeError(
             f"a stream's function must give an iterator, but {function} returned {kind.__name__}, which is not "
@@ -40,16 +39,16 @@ def close_iterator(iterator: object) -> None:
 
 
 class _AsyncOnly:
-    """Keeps an asynchronous iterator from being taken for a plain one."""
+    """Keeps an asynchronous iterable from being taken for a plain iterator."""
 
-    def __init__(self, iterator: AsyncIterator[Any]) -> None:
-        self.iterator = iterator
+    def __init__(self, iterable: AsyncIterable[Any], function: str) -> None:
+        self.iterable, self.function = iterable, function
 
 
 def stream_later(source: "_AsyncOnly | CoroutineType[Any, Any, Any]", responder: _native.Responder) -> None:
     """Stream the items of an asynchronous iterator, or of what a coroutine returns, from the event loop."""
     writer = _Writer(responder)
-    name = getattr(source.iterator if isinstance(source, _AsyncOnly) else source, "__qualname__", "a stream")
+    name = source.function if isinstance(source, _AsyncOnly) else source.__qualname__
     event_loop().submit(writer.write(source, name), name)
 
 
@@ -67,10 +66,10 @@ class _Writer:
         try:
             if isinstance(source, CoroutineType):
                 source = await self._open(source, name)
-            if isinstance(source, Iterator):
+            if isinstance(source, _AsyncOnly):
+                await self._send_items(aiter(source.iterable))
+            elif source is not None:
                 return self._responder.iterate(source, contextvars.copy_context())
-            if source is not None:
-                await self._send_items(source.iterator)
         except BaseException as error:
             # The reader of a stream that is closed hears why, and not what closing it has raised.
             is_cancelled = isinstance(error, asyncio.CancelledError)
@@ -86,6 +85,7 @@ class _Writer:
             del CANCELLERS[self._key]
 
     async def _open(self, coroutine: "CoroutineType[Any, Any, Any]", name: str) -> Any:
+        """What `iterator_of` makes of the coroutine's result, or None if the stream has closed before it began."""
         if self._responder.next_step() == "close":
             return coroutine.close()
         source = await self._interruptibly(coroutine)
@@ -98,7 +98,9 @@ class _Writer:
                 if step == "pause":
                     await self._hand_over(self._responder.pause)
                     continue
-                if (item := await self._interruptibly(anext(iterator, _EXHAUSTED))) is _EXHAUSTED:
+                try:
+                    item = await self._interruptibly(anext(iterator))
+                except StopAsyncIteration:
                     return
                 if not self._responder.send_item(item, self._wake):
                     await self._hand_over(None)
@@ -109,7 +111,7 @@ class _Writer:
             if close := getattr(iterator, "aclose", None):
                 await close()
 
-    async def _interruptibly(self, awaitable: Any) -> Any:
+    async def _interruptibly(self, awaitable: Awaitable[Any]) -> Any:
         self._interruptible = asyncio.current_task()
         try:
             return await awaitable
