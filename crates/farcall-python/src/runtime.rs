@@ -7,6 +7,7 @@ mod responder;
 
 use std::sync::Arc;
 
+use farcall_agent::status::Stacks;
 use farcall_agent::{Graph, Pass, Request, Runtime};
 use farcall_proto::WorkerId;
 use farcall_proto::envelope::Fault;
@@ -14,6 +15,7 @@ use pyo3::prelude::*;
 
 use crate::autograd;
 use crate::cuda_streams::has_cuda_started;
+use crate::errors::quote;
 use crate::hooks::hooks;
 use crate::interpreter;
 use crate::log::flush_stranded;
@@ -59,6 +61,12 @@ impl Runtime for PyRuntime {
 
     fn cancel(&self, caller: WorkerId, call: u64) {
         Python::attach(|py| report(py, hooks(py).cancel_handler.call1(py, ((caller.rank, caller.incarnation, call),))));
+    }
+
+    fn stacks(&self) -> Stacks {
+        interpreter::attach(|py| {
+            hooks(py).stacks.call0(py).and_then(|stacks| stacks.extract(py)).map_err(|error| quote(py, &error))
+        })
     }
 
     fn graph(&self, pass: &Arc<Pass>) -> Result<Arc<dyn Graph>, Fault> {
