@@ -3,9 +3,11 @@
 //! An instance is a reference's value, so it lives while any worker has a handle. An actor that may restart has a
 //! second reference, its *anchor*, which the creator owns. That counts the handles even while no instance does.
 
+mod backlog;
 mod creating;
 mod handle;
 mod instance;
+mod outbound;
 mod owning;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -67,15 +69,18 @@ struct Tables {
 
     /// For each followed actor, what this worker's handles to it share.
     handles: BTreeMap<ActorId, Weak<handle::Handle>>,
-    backlogs: BTreeMap<ActorId, handle::Backlog>,
+    backlogs: BTreeMap<ActorId, backlog::Backlog>,
     lookups: BTreeMap<u64, Option<handle::Found>>,
     stops: BTreeSet<u64>,
+
+    outbound: BTreeMap<(WorkerId, outbound::Traffic), outbound::Queue>,
 }
 
 impl Tables {
     fn new(me: WorkerId) -> Self {
-        let (owned, early, recipes, placements, handles, backlogs, lookups, stops) = Default::default();
-        Self { machine: actors::Actors::new(me), owned, early, recipes, placements, handles, backlogs, lookups, stops }
+        let (owned, early, recipes, placements, handles, backlogs, lookups, stops, outbound) = Default::default();
+        let machine = actors::Actors::new(me);
+        Self { machine, owned, early, recipes, placements, handles, backlogs, lookups, stops, outbound }
     }
 }
 

@@ -6,6 +6,7 @@ use farcall_proto::WorkerId;
 use farcall_proto::actors::{ActorId, Charter, Ending, InstanceId};
 use farcall_proto::envelope::Op;
 
+use super::outbound::Traffic;
 use super::owning::title;
 use super::{Actor, Actors, Stored};
 use crate::local::deadline;
@@ -124,13 +125,12 @@ impl Actors {
     }
 
     pub(super) fn make_again(self: &Arc<Self>, instance: InstanceId, owner: WorkerId) {
-        let actors = self.clone();
-        self.scheduler.spawn_waiting(move || {
+        self.send_later(owner, Traffic::Instances, move |actors| {
             let recipe = actors.tables.lock().recipes.get(&instance.actor).cloned();
             let Some(Recipe { charter, message, anchor }) = recipe else { return };
             let (charter, message) = (Charter { instance, ..charter }, message.message());
-            let runtime = actors.local.runtime.clone();
-            runtime.leave(Box::new(move || actors.send_again(charter, owner, message, anchor)));
+            let sender = actors.clone();
+            actors.local.runtime.leave(Box::new(move || sender.send_again(charter, owner, message, anchor)));
         });
     }
 

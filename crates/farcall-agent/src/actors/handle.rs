@@ -1,23 +1,16 @@
-//! An actor as its users hold it, and the calls that wait while it is made again.
+//! An actor as its users hold it.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use compact_str::CompactString;
 use farcall_proto::actors::{ActorId, Charter, Course, Handover, InstanceId, check_actor_name};
-use farcall_proto::envelope::Op;
 use farcall_proto::refs::Status;
 use farcall_proto::{Violation, WorkerId};
 
 use super::owning::title;
-use super::{Actors, Stored, Tables};
-use crate::local::{KeptAgent, deadline};
-use crate::message::own_lane;
-use crate::{Agent, Call, Error, Ref};
-
-/// What a call that waits for a restart costs beyond its bytes.
-const OVERHEAD: u64 = 1024;
+use super::{Actors, Tables};
+use crate::local::KeptAgent;
+use crate::{Agent, Error, Ref};
 
 /// A handle to an actor. It follows the actor to each new owner.
 #[derive(Clone)]
@@ -34,28 +27,6 @@ pub(super) struct Handle {
 
 /// What a lookup has been given: an instance, its reference, and the anchor.
 pub(super) type Found = (Charter, Ref, Option<Ref>);
-
-/// The calls to one actor that wait for its next instance, oldest first.
-pub(super) struct Backlog {
-    actor: Actor,
-    calls: VecDeque<Deferred>,
-    size: u64,
-    /// Whether a task sends them, or is about to.
-    is_moving: bool,
-}
-
-struct Deferred {
-    call: Arc<Call>,
-    op: Op,
-    lane: u32,
-    message: Arc<dyn Stored>,
-}
-
-impl Deferred {
-    fn cost(&self) -> u64 {
-        self.message.size() + OVERHEAD
-    }
-}
 
 fn is_dead(reference: &Ref) -> bool {
     reference.status() == Status::Gone
@@ -88,7 +59,11 @@ impl Actor {
         &self.0.charter
     }
 
-    fn id(&self) -> ActorId {
+    pub(super) fn actors(&self) -> &Arc<Actors> {
+        &self.0.actors
+    }
+
+    pub(super) fn id(&self) -> ActorId {
         self.0.charter.instance.actor
     }
 
@@ -121,33 +96,6 @@ impl Actor {
         actors.scheduler.wait(&actors.changed, deadline, &what, || self.route())
     }
 
-    /// Starts a call that has no route. It is sent, in order, once there is one. The first reference of `message` is
-    /// replaced by the instance's. Waits only while such calls exceed the queue limit.
-    pub fn defer(
-        &self,
-        op: Op,
-        function: CompactString,
-        timeout: Option<Duration>,
-        message: Arc<dyn Stored>,
-    ) -> Result<Arc<Call>, Error> {
-        let (actors, id) = (&self.0.actors, self.id());
-        let limit = actors.local.config.settings.queue_limit;
-        let has_room = || actors.tables.lock().backlogs.get(&id).is_none_or(|backlog| backlog.size < limit);
-        let what = format!("{} to be made again", title(self.charter()));
-        actors.scheduler.wait(&actors.changed, deadline(timeout), &what, || has_room().then_some(()))?;
-
-        let call = actors.caller.defer(&op, function, timeout)?;
-        let deferred = Deferred { call: call.clone(), op, lane: own_lane(), message };
-        let new = || Backlog { actor: self.clone(), calls: VecDeque::new(), size: 0, is_moving: false };
-        let mut tables = actors.tables.lock();
-        let backlog = tables.backlogs.entry(id).or_insert_with(new);
-        backlog.size += deferred.cost();
-        backlog.calls.push_back(deferred);
-        drop(tables);
-        actors.resume_backlog(id);
-        Ok(call)
-    }
-
     /// Whether a blocking call of `method` could never start, if the calling thread runs one of the actor's methods.
     pub fn would_deadlock(&self, route: &Ref, method: &str) -> bool {
         let actors = &self.0.actors;
@@ -177,7 +125,7 @@ impl Actor {
     }
 }
 
-/// Getting handles.
+/// Getting handles, and following their actors.
 impl Actors {
     /// A handle to the actor of which `reference` stands for an instance.
     pub fn adopt(self: &Arc<Self>, charter: Charter, reference: Ref, anchor: Option<Ref>) -> Actor {
@@ -195,6 +143,14 @@ impl Actors {
                 new.clone()
             })
         }))
+    }
+
+    /// The instance that a followed actor's calls go to, or `None` during a restart.
+    pub(super) fn course(&self, tables: &mut Tables, actor: ActorId) -> Option<Ref> {
+        match tables.machine.course(actor, |reference| self.network.has_gone(reference.key().owner))? {
+            Course::Call(_, reference) => Some(reference),
+            Course::Wait => None,
+        }
     }
 
     /// Waits until an actor has `name`.
@@ -241,65 +197,5 @@ impl Actors {
         }
         self.changed.notify();
         Ok(())
-    }
-}
-
-/// The calls that wait for a restart.
-impl Actors {
-    fn course(&self, tables: &mut Tables, actor: ActorId) -> Option<Ref> {
-        match tables.machine.course(actor, |reference| self.network.has_gone(reference.key().owner))? {
-            Course::Call(_, reference) => Some(reference),
-            Course::Wait => None,
-        }
-    }
-
-    /// Has the calls that wait for an actor sent, if they can be.
-    pub(super) fn resume_backlog(self: &Arc<Self>, actor: ActorId) {
-        self.changed.notify();
-        let is_due = self.update(|tables| {
-            let is_idle = tables.backlogs.get(&actor).is_some_and(|backlog| !backlog.is_moving);
-            let is_due = is_idle && self.course(tables, actor).is_some();
-            tables.backlogs.entry(actor).and_modify(|backlog| backlog.is_moving |= is_due);
-            is_due
-        });
-        if is_due {
-            let actors = self.clone();
-            self.scheduler.spawn_waiting(move || actors.send_backlog(actor));
-        }
-    }
-
-    fn send_backlog(self: &Arc<Self>, actor: ActorId) {
-        let next = |tables: &mut Tables| {
-            let route = self.course(tables, actor);
-            let backlog = tables.backlogs.get_mut(&actor)?;
-            let next = route.and_then(|route| Some((route, backlog.calls.pop_front()?)));
-            backlog.size -= next.as_ref().map_or(0, |(_, deferred)| deferred.cost());
-            backlog.is_moving = next.is_some();
-            next
-        };
-        while let Some((route, Deferred { call, op, lane, message })) = self.update(next) {
-            let (caller, message) = (self.caller.clone(), message.message());
-            self.local.runtime.leave(Box::new(move || caller.send_deferred(&call, op, lane, route, message)));
-            self.changed.notify();
-        }
-        self.drop_ended_calls();
-    }
-
-    /// Frees the calls that have ended while they waited, and the backlogs that are empty.
-    pub fn drop_ended_calls(&self) {
-        let (mut ended, mut emptied) = (Vec::new(), Vec::new());
-        self.tables.lock().backlogs.retain(|_, backlog| {
-            let over: VecDeque<Deferred>;
-            (over, backlog.calls) = backlog.calls.drain(..).partition(|deferred| deferred.call.is_done());
-            backlog.size -= over.iter().map(Deferred::cost).sum::<u64>();
-            ended.extend(over);
-            let is_empty = backlog.calls.is_empty() && !backlog.is_moving;
-            emptied.extend(is_empty.then(|| backlog.actor.clone()));
-            !is_empty
-        });
-        if !ended.is_empty() || !emptied.is_empty() {
-            self.scheduler.discard(Arc::new((ended, emptied)));
-            self.changed.notify();
-        }
     }
 }
