@@ -1,6 +1,7 @@
 //! The native half of an `ActorRef`, and what a Python worker keeps as an actor's object.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use farcall_agent::{Actor, Agent, Blueprint, Call, Ref, Value, deadline};
 use farcall_proto::actors::{ActorId, Charter};
@@ -69,6 +70,7 @@ pub fn create(
     Settings { name, class_name: class, concurrency, restarts, own_thread }: Settings,
 ) -> PyResult<PyActor> {
     let (py, _guard) = (arguments.0.py(), ExitGuard::new());
+    refuse_rust_workers(agent, &candidates)?;
     let plan = Plan { agent, to: owner, op: Op::Call, subject: None, class: None, timeout: agent.timeout() };
     let _range = plan.profile("actor", arguments.0);
     let restarts = if restarts > 0 { Some((restarts, plan.store_for_later(arguments)?)) } else { None };
@@ -76,6 +78,16 @@ pub fn create(
     let (_, encoded) = plan.encode(arguments)?;
     let message = encoded.outgoing(py)?;
     py.detach(|| agent.create_actor(blueprint, message)).map(PyActor).or_raise(py)
+}
+
+fn refuse_rust_workers(agent: &Agent, candidates: &[String]) -> PyResult<()> {
+    match agent.members().iter().find(|card| !card.is_python && candidates.contains(&card.name)) {
+        Some(card) => Err(RpcError::new_err(format!(
+            "{} is a Rust worker, which cannot own an actor. Choose a Python worker",
+            card.name
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// Makes a handle of what [`PyActor::parts`] gave on another worker.
@@ -125,7 +137,10 @@ impl PyActor {
             return Ok(());
         }
         let current = hooks(py).current_actor.call_method1(py, intern!(py, "get"), (py.None(),))?;
-        let is_own = current.extract::<Option<PyActorId>>(py)? == Some(self.id());
+        if current.is_none(py) {
+            return Ok(());
+        }
+        let is_own = current.getattr(py, intern!(py, "actor"))?.extract::<Option<PyActorId>>(py)? == Some(self.id());
         if is_own && self.0.would_deadlock(instance, method.extract()?) {
             return Err(RpcError::new_err(format!(
                 "a blocking call from the actor {} to its own method {method} would deadlock, since no turn is free. \
@@ -215,9 +230,13 @@ impl PyActor {
         kwargs: &Bound<'_, PyAny>,
         timeout: Seconds,
     ) -> PyResult<Reference> {
+        if let Some(instance) = self.0.route() {
+            return self.plan(&instance, Op::CreateByActor, timeout)?.create((method, args, kwargs));
+        }
         let (py, _guard, due) = (method.py(), ExitGuard::new(), deadline(timeout.or_default(self.0.agent())));
-        let instance = self.0.route().map_or_else(|| py.detach(|| self.0.await_route(due)).or_raise(py), Ok)?;
-        self.plan(&instance, Op::CreateByActor, timeout)?.create((method, args, kwargs))
+        let instance = py.detach(|| self.0.await_route(due)).or_raise(py)?;
+        let left = due.map(|due| due.saturating_duration_since(Instant::now()));
+        Plan { timeout: left, ..self.plan(&instance, Op::CreateByActor, timeout)? }.create((method, args, kwargs))
     }
 
     fn stop(&self, py: Python<'_>, timeout: Seconds) -> PyResult<()> {

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar, cast
+from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar, cast
 
 from farcall import _native
 from farcall._base import this_worker
@@ -73,6 +73,12 @@ class ActorRef(Generic[T_co]):
     def __repr__(self) -> str:
         name = "" if self._handle.name is None else f", name={self._handle.name!r}"
         return f"ActorRef({self._handle.class_name}{name}, owner={self._handle.owner[0]})"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __reduce__(self) -> NoReturn:
         raise RpcError("an ActorRef can only travel in a call. To find the actor again later, give it a name")

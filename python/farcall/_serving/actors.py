@@ -7,14 +7,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from farcall._serving.event_loop import event_loop
-from farcall._serving.tasks import ACTORS_TASKS, Tasks
+from farcall._serving.tasks import ACTORS_TASKS, CURRENT_ACTOR, ActorId, Tasks, Turn
 
 __all__ = ["CURRENT_ACTOR", "construct"]
-
-ActorId = tuple[int, int, int]
-
-# The actor whose constructor or method runs, so that a blocking call to itself can be told from any other.
-CURRENT_ACTOR: contextvars.ContextVar[ActorId] = contextvars.ContextVar("farcall_actor")
 
 
 class Constructed(NamedTuple):
@@ -29,15 +24,19 @@ class Constructed(NamedTuple):
 
 def construct(actor: ActorId, cls: Callable[..., Any], args: Any, kwargs: dict[str, Any] | None) -> Constructed:
     tasks = Tasks()
-    CURRENT_ACTOR.set(actor)
     ACTORS_TASKS.set(tasks)
+    # Plain methods share this one, since their variables end with them.
+    CURRENT_ACTOR.set(Turn(actor))
     variables = contextvars.copy_context()
+    CURRENT_ACTOR.set(turn := Turn(actor))
     make = partial(cls, *args, **kwargs or {})
     try:
         instance = event_loop().lend(make) if _async_methods(_class_of(cls)) else make()
     except BaseException:
         tasks.cancel()
         raise
+    finally:
+        turn.end()
     return Constructed(instance, _async_methods(type(instance)), variables, tasks.cancel)
 
 

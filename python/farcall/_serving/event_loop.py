@@ -16,7 +16,7 @@ import torch
 from farcall import _native
 from farcall._base import this_worker
 from farcall._base.thread_state import Autocast, enable_autocast, set_aside
-from farcall._serving.tasks import ACTORS_TASKS
+from farcall._serving.tasks import ACTORS_TASKS, CURRENT_ACTOR, Turn
 from farcall._serving.watchdog import Watchdog
 from farcall.autograd._carrying import autocast_to_carry, carry
 
@@ -87,6 +87,14 @@ async def _after(event: asyncio.Event, coroutine: Coroutine[Any, Any, T]) -> T:
     return await coroutine
 
 
+async def _with_turn(turn: Turn, method: Coroutine[Any, Any, None]) -> None:
+    CURRENT_ACTOR.set(turn)
+    try:
+        await method
+    finally:
+        turn.end()
+
+
 class _Loop:
     """Whatever a handler starts here, as `gather` and `to_thread` do, carries its autograd context."""
 
@@ -103,6 +111,8 @@ class _Loop:
 
     def submit(self, coroutine: Coroutine[Any, Any, None], name: str) -> Scheduled[None]:
         """Start a task from any thread. `name` is what the log calls it."""
+        if (turn := CURRENT_ACTOR.get(None)) is not None:
+            coroutine = _with_turn(Turn(turn.actor), coroutine)
         return asyncio.run_coroutine_threadsafe(_Isolated(coroutine, name, self._watchdog), self._loop)
 
     def call_soon(self, callback: Callable[[*Ts], object], *args: *Ts) -> None:

@@ -1,11 +1,28 @@
-"""The asyncio tasks that belong to an actor."""
+"""The asyncio tasks that belong to an actor, and which code has one of its turns."""
 
 import asyncio
 import contextvars
 from contextlib import suppress
 from typing import Any
 
-__all__ = ["ACTORS_TASKS", "Tasks"]
+__all__ = ["ACTORS_TASKS", "CURRENT_ACTOR", "ActorId", "Tasks", "Turn"]
+
+ActorId = tuple[int, int, int]
+
+
+class Turn:
+    """Marks a constructor or a method, and what it starts, so that a blocking call to its own actor can be told.
+
+    A task that outlives it has no turn, and may wait for one.
+    """
+
+    __slots__ = ("actor",)
+
+    def __init__(self, actor: ActorId | None) -> None:
+        self.actor = actor
+
+    def end(self) -> None:
+        self.actor = None
 
 
 class Tasks:
@@ -32,4 +49,5 @@ class Tasks:
             task.cancel()
 
 
+CURRENT_ACTOR: contextvars.ContextVar[Turn] = contextvars.ContextVar("farcall_actor")
 ACTORS_TASKS: contextvars.ContextVar[Tasks] = contextvars.ContextVar("farcall_tasks")
