@@ -21,7 +21,8 @@ def promised() -> torch.futures.Future[float]:
 
 
 class Counter:
-    pass
+    def add(self, amount: int) -> int:
+        return amount
 
 
 async def calls() -> None:
@@ -45,3 +46,15 @@ async def calls() -> None:
     assert_type(reference.to_here(), Counter)
     assert_type(await rpc.remote("w", awaited), bytes)
     assert_type(rpc.RRef(1).local_value(), int)
+
+
+def actors() -> None:
+    handle = rpc.actor(["w", "v"], Counter, name="counter", restarts=1)
+    assert_type(handle, rpc.ActorRef[Counter])
+    assert_type(handle.rpc_sync().add(1), int)
+    assert_type(handle.owner().name, str)
+    handle.rpc_sync(timeout=1).add("one")  # type: ignore[arg-type]
+    handle.rpc_sync().subtract(1)  # type: ignore[attr-defined]
+
+    found: rpc.ActorRef[Counter] = rpc.lookup("counter")
+    assert_type(found.rpc_sync().add(1), int)
