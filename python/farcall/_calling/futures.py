@@ -81,6 +81,9 @@ class Future(StockFuture[T]):
 
     def __init__(self) -> None:
         _init_stock(self, _NO_DEVICES)
+        # Makes the instance's dict now. Python 3.11 may collect garbage while it makes one, and then drops what another
+        # thread has set meanwhile.
+        self._value = _PENDING
 
     def done(self) -> bool:
         """Whether the outcome is known."""
