@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from specimens import AsyncLog, Log, has_begun, marked, occupy, release, until_queued
+from specimens import AsyncLog, Log, has_begun, keep, kept, marked, occupy, release, until_queued
 
 from farcall import autograd, rpc
 from harness import MIB, ping, shut_down, until, wait_for
@@ -331,3 +331,39 @@ def test_methods_carry_gradients(user):
                 ]
                 autograd.backward(context, [sum(outputs).sum()])
                 assert (autograd.get_gradients(context)[x].item(), handle.rpc_sync().gradient(context)) == (15, 10)
+
+
+class Archive(Database):
+    def __init__(self):
+        super().__init__()
+        self.served = []
+
+    def hold(self, key):
+        return Log().hold(key)
+
+    def fetch(self, number):
+        self.served.append(number)
+        return self.ask(2 * MIB)[1]
+
+    def history(self):
+        return self.served
+
+
+def test_a_caller_that_reads_no_replies_takes_no_turn_and_keeps_its_order_and_the_thread(cluster, monkeypatch):
+    monkeypatch.setenv("FARCALL_QUEUE_LIMIT", str(MIB))
+    workers = user, _, stalled = cluster.group(3, rpc_timeout=20)
+    user.do(lambda: keep(rpc.actor("w1", Archive, name="archive", own_thread=True)))
+
+    @stalled.do
+    def _():
+        handle = rpc.lookup("archive")
+        keep([occupy(handle)] + [handle.rpc_async().fetch(number) for number in range(6)])
+        until_queued("w1", 6)
+
+    stalled.stop()
+    release()
+    assert user.do(lambda: kept().rpc_sync().history()) == [0]
+    stalled.resume()
+    assert stalled.do(lambda: len(rpc.wait_all(kept()))) == 7
+    assert user.do(lambda: kept().rpc_sync().history()) == list(range(6))
+    shut_down(*workers)

@@ -1,10 +1,12 @@
 //! One life of an actor, on its owner: its object, and the calls that wait for a turn.
 
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{self, ThreadId};
 use std::{io, mem};
 
+use farcall_proto::WorkerId;
 use farcall_proto::actors::{Charter, Turns};
 use farcall_proto::envelope::{Fault, FaultKind};
 use parking_lot::{Mutex, MutexGuard};
@@ -24,6 +26,16 @@ pub(crate) trait TurnTaker: Work {
 
     /// What keeps it in order with others that have a turn too.
     fn lane(&self) -> Option<Lane>;
+
+    /// Its caller, if it is a call that has not started.
+    fn caller(&self) -> Option<WorkerId> {
+        None
+    }
+
+    /// Whether its caller has too many replies unread. If so, [`Instance::release_held`] follows once they have drained.
+    fn must_be_held(&self) -> bool {
+        false
+    }
 }
 
 /// What must hear when an instance ends.
@@ -50,6 +62,8 @@ pub(crate) struct Instance {
 #[derive(Default)]
 struct State {
     turns: Turns<Box<dyn TurnTaker>>,
+    /// By caller, the calls that wait for the replies to it to drain. They have no turn, so others are served.
+    held: FxHashMap<WorkerId, VecDeque<Box<dyn TurnTaker>>>,
     /// The request that makes it, until its name is granted.
     construction: Option<Box<dyn Work>>,
     /// What the constructor gave.
@@ -62,6 +76,27 @@ struct State {
     visits: usize,
     dependants: FxHashMap<u64, Box<dyn Dependant>>,
     dependants_ever: u64,
+}
+
+impl State {
+    /// Gives the next call that may start a turn, if one is free.
+    fn grant(&mut self) -> Option<Box<dyn TurnTaker>> {
+        loop {
+            let call = self.turns.grant()?;
+            match call.caller() {
+                Some(caller) if self.held.contains_key(&caller) || call.must_be_held() => {
+                    self.turns.release();
+                    self.held.entry(caller).or_default().push_back(call);
+                }
+                _ => return Some(call),
+            }
+        }
+    }
+
+    /// Removes the calls that have no turn.
+    fn drain(&mut self) -> Vec<Box<dyn TurnTaker>> {
+        mem::take(&mut self.held).into_values().flatten().chain(self.turns.drain()).collect()
+    }
 }
 
 /// An instance's calls, for debugging.
@@ -157,10 +192,20 @@ impl Instance {
         self.grant_turns(state);
     }
 
+    /// Puts the calls that were held for `caller` back at the head of the queue.
+    pub fn release_held(&self, caller: WorkerId) {
+        let mut state = self.state.lock();
+        let Some(held) = state.held.remove(&caller) else { return };
+        for call in held.into_iter().chain(state.turns.drain()) {
+            state.turns.push(call);
+        }
+        self.grant_turns(state);
+    }
+
     /// Jobs are handed on under the lock, so that they keep their order.
     fn grant_turns(&self, mut state: MutexGuard<'_, State>) {
         let mut refused = Vec::new();
-        while let Some(mut call) = state.turns.grant() {
+        while let Some(mut call) = state.grant() {
             call.take_turn();
             match state.thread.as_ref().filter(|_| !call.is_async(&state.async_methods)) {
                 Some(thread) => thread.chores.send(Box::new(move || call.run(None))).expect("it ends only after this"),
@@ -168,7 +213,7 @@ impl Instance {
             }
         }
         // Once the scheduler has stopped, each that is dropped would otherwise hand its turn to the next, recursively.
-        let rest = (!refused.is_empty()).then(|| state.turns.drain());
+        let rest = (!refused.is_empty()).then(|| state.drain());
         drop(state);
         drop((rest, refused));
     }
@@ -180,7 +225,7 @@ impl Instance {
             return;
         }
         state.ending = Some(fault.clone());
-        let (construction, waiting) = (state.construction.take(), state.turns.drain());
+        let (construction, waiting) = (state.construction.take(), state.drain());
         let dependants = mem::take(&mut state.dependants);
         self.vacate_if_unused(state);
         for dependant in dependants.into_values() {
@@ -221,7 +266,8 @@ impl Instance {
 
     pub fn load(&self) -> Load {
         let state = self.state.lock();
-        Load { is_made: state.object.is_some(), running: state.turns.running(), queued: state.turns.waiting() }
+        let queued = state.turns.waiting() + state.held.values().map(VecDeque::len).sum::<usize>();
+        Load { is_made: state.object.is_some(), running: state.turns.running(), queued }
     }
 }
 

@@ -102,6 +102,26 @@ impl TurnTaker for Waiting {
         let has_several_turns = self.responder.visit.as_ref()?.instance().charter.get()?.concurrency > 1;
         has_several_turns.then(|| Lane::Value(self.message.from, self.message.refs[0].key().id))
     }
+
+    fn caller(&self) -> Option<WorkerId> {
+        Some(self.responder.peer.id)
+    }
+
+    fn must_be_held(&self) -> bool {
+        let Responder { callee, peer, call, visit: Some(visit), .. } = &self.responder else { return false };
+        let is_early = || peer.outbox.session().may_start(*call) == Start::Later;
+        if !is_early() {
+            return false;
+        }
+        // Asked again under the lock, so that the replies cannot drain unnoticed.
+        let mut held = callee.held.lock();
+        if !is_early() {
+            return false;
+        }
+        let (instance, caller) = (visit.instance().clone(), peer.id);
+        held.entry(caller).or_default().push(Job::Task(Box::new(move || instance.release_held(caller))));
+        true
+    }
 }
 
 pub(crate) struct Callee {
@@ -114,6 +134,7 @@ pub(crate) struct Callee {
     actors: Arc<Actors>,
     pub writers: Arc<Writers>,
     /// By caller, the requests that wait for the replies to it to drain: at most one of each lane.
+    /// An actor keeps its own, and has a task here that releases them.
     held: Mutex<FxHashMap<WorkerId, Vec<Job>>>,
     /// Requests that have been taken in and not answered.
     pub(super) unanswered: AtomicUsize,
@@ -284,7 +305,9 @@ impl Callee {
         let (peer, call) = (&request.responder.peer, request.responder.call);
         let ask = || peer.outbox.session().may_start(call);
         let mut start = ask();
-        if start == Start::Later && (request.op.is_user() || request.op == Op::Fetch) {
+        // An actor has asked before it gave the turn. Held here, its call would keep that, and leave the actor's thread.
+        let can_be_held = (request.op.is_user() || request.op == Op::Fetch) && request.responder.visit.is_none();
+        if start == Start::Later && can_be_held {
             // Asked again under the lock, so that the replies cannot drain unnoticed.
             let mut held = self.held.lock();
             start = ask();
