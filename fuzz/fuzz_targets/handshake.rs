@@ -26,6 +26,7 @@ fn roster(size: Option<u32>) -> Roster {
         devices: Vec::new(),
         device_maps: Default::default(),
         definitions: Default::default(),
+        is_python: true,
     };
     Roster::new(Arc::new(card), None)
 }

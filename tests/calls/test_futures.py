@@ -1,6 +1,7 @@
 """Futures, callbacks and `async def` handlers."""
 
 import asyncio
+import gc
 import os
 import sys
 import threading
@@ -243,3 +244,21 @@ def test_a_call_to_a_dead_worker_gives_a_failed_future(cluster, transport):
 def test_torchs_own_waits_take_these_futures_without_the_switch(cluster):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("FARCALL_")}
     cluster.run(sys.executable, PROGRAMS / "stock_futures.py", env=environment)
+
+
+def collections_while_a_new_future_gets_its_promise():
+    future, phases = rpc.Future(), []
+    gc.disable()
+    # With the free list of dicts empty, making one more starts a collection.
+    _hoard = [{} for _ in range(200)]
+    gc.callbacks.append(lambda phase, _: phases.append(phase))
+    gc.set_threshold(1)
+    gc.enable()
+    future._promise = None
+    gc.disable()
+    return phases
+
+
+def test_no_other_thread_can_run_while_a_new_future_gets_its_promise(cluster):
+    """Python 3.11 would drop the result that such a thread had set."""
+    assert cluster.worker().do(collections_while_a_new_future_gets_its_promise) == []

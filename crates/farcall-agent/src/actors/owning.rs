@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Weak};
 
-use farcall_proto::actors::{Charter, Effect, Ending, Handover, InstanceId, Note};
-use farcall_proto::envelope::{Control, Envelope, Fault, FaultKind};
+use farcall_proto::actors::{Charter, Effect, Ending, Handover, InstanceId};
+use farcall_proto::envelope::{Envelope, Fault, FaultKind};
 use farcall_proto::refs::RefKey;
 use farcall_proto::{Violation, WorkerId};
 
@@ -125,7 +125,8 @@ impl Actors {
         let peer = self.network.peer(to);
         let Some((charter, reference)) = found.and_then(|(charter, key)| Some((charter, self.references.revive(key)?)))
         else {
-            return self.network.tell(&peer, Control::Actors(Note::Withdraw(id).into()), Urgency::Now);
+            // It has ended or is about to, and the machine sends its withdrawal.
+            return;
         };
         let refs = [reference].into_iter().chain(anchor.filter(|_| lookup.is_some())).collect();
         let envelope = |contents| Envelope::Handover(Box::new(Handover { charter, lookup }), contents);
