@@ -242,16 +242,21 @@ def drive_as_a_script():
     return rpc.rpc_sync("worker0", script["main"])
 
 
+def test_a_child_that_is_evicted_makes_way_for_another(cluster):
+    command, caller = group_of_two(cluster, 2)
+    caller.do(rpc.evict, "worker0")
+    assert until(lambda: caller.do(pid_of, "worker0")) == child_of(command, 2) != child_of(command)
+
+
 def test_torchrun_makes_a_cluster_that_outlives_a_workers_death(cluster, tmp_path):
     (tmp_path / "beside.py").write_text("VALUE = 5")
     meeting = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={os.environ['MASTER_PORT']}"]
     # torchrun's store listens on every address, so there is a secret.
     os.environ["FARCALL_SECRET"] = os.urandom(16).hex()
-    # The group has room for the test.
-    command = ["--no-python", "env", "WORLD_SIZE=3", os.path.join(os.path.dirname(sys.executable), "farcall")]
+    command = ["--no-python", os.path.join(os.path.dirname(sys.executable), "farcall")]
     torchrun = cluster.launch(sys.executable, "-m", "torch.distributed.run", *meeting, *command, "worker", cwd=tmp_path)
     driver = cluster.worker("driver")
-    driver.start(init, 2, 3)
+    driver.start(lambda: rpc.connect() and None)
     driver.result(timeout=4 * DEADLINE)
     first, other = driver.do(pid_of, "worker0"), driver.do(pid_of, "worker1")
     with pytest.raises(rpc.WorkerLostError):

@@ -66,6 +66,28 @@ def test_a_client_can_evict_and_the_worker_can_rejoin(cluster, size):
     shut_down(*workers)
 
 
+def test_a_worker_that_was_evicted_takes_in_no_client(cluster):
+    evicted, evictor, _ = cluster.group(3)
+    evictor.do(rpc.evict, "w0")
+    assert "w0 has been evicted from its group by w1" in until(evicted.output)
+    client = cluster.worker("client")
+    client.do(lambda: rpc.connect() and None)
+    assert client.do(members) == ["w1", "w2"]
+
+
+def test_a_client_can_evict_the_worker_that_a_shutdown_waits_for(cluster):
+    waiting, hung = cluster.group(2)
+    client = cluster.worker("client")
+    client.do(lambda: rpc.connect() and None)
+    waiting.do(lambda: rpc.rpc_async("w1", stall) and None)
+    wait_for("stalled")
+    waiting.start(rpc.shutdown)
+    hung.start(rpc.shutdown)
+    until(lambda: isinstance(client.start(rpc.rpc_sync, "w0", abs, (1,)) or client.error(), rpc.WorkerLostError))
+    client.do(rpc.evict, "w1")
+    waiting.result()
+
+
 def test_a_second_hung_worker_does_not_keep_the_first_from_being_evicted(cluster):
     evictor, first, second = cluster.group(3)
     first.stop()

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from farcall import autograd, rpc
-from harness import MIB, echo, heap_in_use, init, post, shut_down, stall, status, until, wait_for
+from harness import MIB, echo, heap_in_use, init, peek, post, shut_down, stall, status, until, wait_for
 
 KEPT = {}
 LIVE = weakref.WeakSet()
@@ -94,6 +94,7 @@ def test_a_client_calls_streams_holds_references_uses_actors_and_trains(cluster,
 
             x = torch.ones(2, requires_grad=True)
             with autograd.context() as context:
+                assert torch.tensor(context) == context
                 autograd.backward(context, [rpc.rpc_sync("w0", relay, ("w1", x)).sum()])
                 assert autograd.get_gradients(context)[x].tolist() == [6, 6]
 
@@ -250,6 +251,18 @@ def test_a_client_sees_members_go_and_come_and_restarts_its_actor(cluster, size)
     shut_down(first, successor)
 
 
+def test_a_client_knows_a_member_that_was_down_when_it_connected(cluster):
+    first, second = cluster.group(2)
+    second.kill()
+    until(lambda: first.do(members) == ["w0"])
+
+    @client_of(cluster).do
+    def _():
+        with pytest.raises(rpc.WorkerLostError, match="w1"):
+            rpc.rpc_sync(1, abs, (1,))
+        assert rpc.actor(["w1", "w0"], Counter).owner().name == "w0"
+
+
 def test_a_client_finds_the_successor_of_the_only_member(cluster):
     [only] = cluster.group(1, dynamic=True)
     client = client_of(cluster)
@@ -270,6 +283,60 @@ def test_a_reference_that_a_client_was_forwarded_outlives_its_forwarder(cluster)
     assert client.do(lambda: kept("held").rpc_sync().add()) == 1
     client.do(keep, held=None)
     until(lambda: owner.do(live) == 0, "the value to be freed")
+
+
+def forward_when_resumed():
+    return stall(rpc.remote("w0", Counter))
+
+
+def test_a_member_leaves_although_a_stopped_client_has_yet_to_take_in_a_reference(cluster):
+    _, forwarder = cluster.group(2, dynamic=True)
+    client = client_of(cluster)
+    client.start(lambda: keep(held=rpc.rpc_sync("w1", forward_when_resumed)))
+    wait_for("stalled")
+    client.stop()
+    post("resume")
+    forwarder.do(rpc.shutdown)
+    client.resume()
+    client.result()
+    assert client.do(lambda: kept("held").rpc_sync().add()) == 1
+
+
+def test_a_member_that_leaves_lets_a_long_reply_reach_its_client(cluster):
+    hosts = cluster.hosts(2)
+    [member] = cluster.group(1, dynamic=True, hosts=hosts[:1])
+    client = client_of(cluster, host=hosts[1])
+    hosts[0].run(
+        "tc", "qdisc", "add", "dev", "wire", "root", "tbf", "rate", "100mbit", "burst", "64kb", "latency", "20ms"
+    )
+    client.start(lambda: len(rpc.rpc_sync("w0", lambda: post("started") or bytes(24 * MIB))))
+    wait_for("started")
+    member.do(rpc.shutdown)
+    assert client.result() == 24 * MIB
+
+
+def wait_for_a_client_after_a_restart(rank):
+    if rank == 0:
+        if peek("died") is None:
+            wait_for("connected")
+            post("died")
+            os._exit(1)
+        post("restarted")
+        wait_for("served")
+
+
+def test_members_in_shutdown_serve_clients_while_their_group_waits_for_a_successor(cluster):
+    launcher = cluster.worker("launcher")
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"tcp://127.0.0.1:{os.environ['MASTER_PORT']}")
+    launcher.start(
+        rpc.launch, wait_for_a_client_after_a_restart, 2, options=options, start_method="fork", on_death="restart"
+    )
+    client = client_of(cluster)
+    post("connected")
+    until(lambda: client.do(rpc.rpc_sync, "worker1", abs, (-1,)) == 1 and peek("restarted") is not None)
+    assert client.do(rpc.rpc_sync, "worker1", abs, (-1,)) == 1
+    post("served")
+    assert launcher.result() == [None, None]
 
 
 def come_and_go(count, transport=None):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.distributed import TCPStore
 
-from farcall import rpc, weights
+from farcall import cli, rpc, weights
 from harness import DEADLINE, echo, init, post, shut_down, stall, until, wait_for
 from harness.paths import ROOT
 
@@ -101,6 +101,23 @@ def test_python_calls_rust_by_name(w0, transport):
         assert rust("transport") == transport
         value = {"none": None, "list": [True, -(1 << 63), 0.1, "é"], "nested": {"empty": []}}
         assert rust("echo", value) == value
+
+
+def test_a_rust_worker_grants_names_and_serves_clients_but_takes_no_actor_stream_or_task(w0, cluster):
+    @cluster.worker("client").do
+    def _():
+        with rpc.connect(), rpc.Executor() as pool:
+            assert rust("add", 1, 2) == 3
+            assert rpc.actor("w1", list, name="names") == rpc.lookup("names")
+            assert set(pool.map(lambda _: rpc.get_worker_info().name, range(9))) == {"w0", "w1"}
+            with pytest.raises(RuntimeError, match="rust2"):
+                rpc.actor("rust2", list)
+            with pytest.raises(RuntimeError, match="a Rust worker offers only its named functions"):
+                next(rpc.rpc_stream("rust2", "add", (1, 2)))
+
+    output = cluster.worker("status")
+    assert output.do(cli.main, ["status", "--stacks"]) == 0
+    assert "rust2 cannot give its stacks: it is no Python worker" in output.output()
 
 
 @pytest.mark.parametrize("size", [4, 1 << 20])
@@ -382,6 +399,7 @@ def test_the_rust_parameter_server_learns(cluster, programs):
 
 
 @pytest.mark.usefixtures("programs")
+@pytest.mark.slow
 def test_python_trainers_learn_from_the_rust_replay_buffer(cluster):
     output = cluster.run(sys.executable, ROOT / "examples" / "rust_replay.py", "--profile=dev")
     assert len(re.findall(r"trainer\d takes a shortest way from all \d+ cells", output)) == 2

@@ -34,6 +34,7 @@ def test_the_parameter_server_runs_under_torchrun(cluster):
     check_digits_were_learned(cluster.run(*FARCALL_RUN, *torchrun, EXAMPLES / "parameter_server.py"))
 
 
+@pytest.mark.slow
 def test_cartpole_is_solved_although_an_actor_is_killed(cluster):
     output = cluster.run(sys.executable, EXAMPLES / "cartpole.py", timeout=200)
     story = ["killing actor2", "actor2 lost", "actor2 joined", "3 actors", "CartPole-v1 solved"]

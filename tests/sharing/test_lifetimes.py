@@ -69,6 +69,7 @@ def push(readers, turns):
         rpc.wait_all([rpc.rpc_async(reader, load_and_check, (version, turn)) for reader in readers])
 
 
+@pytest.mark.slow
 def test_a_thousand_versions_leave_memory_and_descriptors_level(cluster):
     near, far = cluster.hosts(2)
     workers = cluster.group(4, hosts=[near, near, far, far])

@@ -227,6 +227,7 @@ impl Agent {
             self.leaving.await_end_of_work(deadline, || self.snapshots.is_being_read())?;
             self.actors.stop_restarting();
             self.leaving.close_streams(deadline)?;
+            self.leaving.flush_to_clients(deadline)?;
             self.messenger.pairs.await_settlements(deadline)
         };
         let outcome = if graceful { finish_work() } else { Ok(()) };

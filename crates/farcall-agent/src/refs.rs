@@ -99,9 +99,9 @@ impl References {
         self.machine.lock().counts()
     }
 
-    /// Whether every reference that this worker forwarded has landed.
-    pub fn is_settled(&self) -> bool {
-        self.machine.lock().is_settled()
+    /// Whether every reference that this worker forwarded to one of the `concerned` has landed.
+    pub fn is_settled_with(&self, concerned: impl Fn(WorkerId) -> bool) -> bool {
+        self.machine.lock().is_settled_with(concerned)
     }
 
     /// Notes that a message to `to` carries these. Gives their keys, and whether each is live.

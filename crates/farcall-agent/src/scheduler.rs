@@ -195,7 +195,7 @@ impl Scheduler {
 
     /// Whether the calling thread runs one of this scheduler's jobs.
     pub fn is_in_job(&self) -> bool {
-        threads::PLACE.get().is_some_and(|place| place.is_of(self))
+        self.own_thread().is_some()
     }
 
     /// Whether another job waits for the thread that runs this one.
@@ -214,10 +214,23 @@ impl Scheduler {
 
     /// The count of awaited jobs ever begun, if none but the calling thread's is running or queued.
     pub fn work_if_idle(&self) -> Option<u64> {
-        let own = threads::PLACE.get().filter(|place| place.is_of(self)).map(|place| place.thread.number);
-        let state = self.state.lock();
+        let (own, state) = (self.own_thread(), self.state.lock());
         let is_running = state.running.iter().any(|(thread, job)| job.is_awaited && Some(*thread) != own);
         (!is_running && !state.queue.jobs().any(Job::is_awaited)).then_some(state.jobs_begun)
+    }
+
+    /// Whether each awaited job but the calling thread's is a client's request.
+    pub fn works_only_for_clients(&self) -> bool {
+        let (own, state) = (self.own_thread(), self.state.lock());
+        let running = state.running.iter().filter(|(thread, job)| job.is_awaited && Some(**thread) != own);
+        let queued = state.queue.jobs().filter(|job| job.is_awaited()).map(Job::activity);
+        let mut activities = running.map(|(_, job)| job.activity.clone()).chain(queued);
+        activities.all(|activity| activity.is_some_and(|request| request.peer.is_client()))
+    }
+
+    /// The calling thread's number, if it runs one of this scheduler's jobs.
+    fn own_thread(&self) -> Option<u64> {
+        threads::PLACE.get().filter(|place| place.is_of(self)).map(|place| place.thread.number)
     }
 
     /// Set if users' functions are queued and none can start.

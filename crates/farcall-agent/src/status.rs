@@ -62,6 +62,8 @@ pub struct ClientStatus {
     pub host: String,
     /// The transport in use, or `None` while the member waits to be dialed again.
     pub transport: Option<String>,
+    /// Bytes that wait to be sent to it.
+    pub backlog: u64,
 }
 
 /// The name and the frames of each thread that runs the runtime's code, outermost first. Or why there are none.

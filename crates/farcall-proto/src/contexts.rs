@@ -15,7 +15,7 @@ use crate::WorkerId;
 /// Names a context across the group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ContextId {
-    /// The number that users see. Its top 16 bits are the creator's rank.
+    /// The number that users see. Its top 16 bits are the creator's rank, unless that is a client.
     pub number: u64,
     /// The worker that opened the context.
     pub creator: WorkerId,

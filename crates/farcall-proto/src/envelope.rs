@@ -270,6 +270,6 @@ pub enum Control {
     Expire(u64),
     /// About an actor.
     Actors(Box<actors::Note>),
-    /// To a client: these members are live. It is told of all at first, and then of each newcomer.
-    Members(Vec<Card>),
+    /// To a client: members, and whether each is live. It is told of all at first, and then of each newcomer.
+    Members(Vec<(Card, bool)>),
 }

@@ -246,7 +246,12 @@ impl<T: Clone + Default> Refs<T> {
 
     /// Whether every reference that this worker forwarded has landed.
     pub fn is_settled(&self) -> bool {
-        self.pins.is_empty()
+        self.is_settled_with(|_| true)
+    }
+
+    /// The same for those that it forwarded to one of the `concerned`.
+    pub fn is_settled_with(&self, concerned: impl Fn(WorkerId) -> bool) -> bool {
+        !self.pins.keys().any(|(receiver, _)| concerned(*receiver))
     }
 
     /// Counts the tables' entries.

@@ -198,7 +198,7 @@ impl Roster {
     }
 
     /// Notes a worker that had gone before this one came. Returns whether its rank had no holder.
-    fn remember(&mut self, card: &Card) -> bool {
+    pub fn remember(&mut self, card: &Card) -> bool {
         if self.live.contains(&card.id) {
             return false;
         }

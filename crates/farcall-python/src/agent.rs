@@ -308,6 +308,11 @@ impl PyAgent {
     }
 
     #[getter]
+    fn is_evicted(&self) -> bool {
+        self.0.is_evicted()
+    }
+
+    #[getter]
     fn timeout(&self) -> f64 {
         self.0.timeout().map_or(0.0, |timeout| timeout.as_secs_f64())
     }

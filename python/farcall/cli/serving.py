@@ -25,7 +25,7 @@ CANNOT_JOIN = 1
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 # For the calls in flight. torchrun and Kubernetes kill a process 30 s after they have asked it to stop.
 GRACE_SECONDS = 20
-# How soon it is noticed that a call has shut this worker down, and that the last call has ended.
+# How soon it is noticed that a call has shut this worker down or evicted it, and that the last call has ended.
 _SERVING_POLL_SECONDS = 0.5
 _LEAVING_POLL_SECONDS = 0.005
 
@@ -52,6 +52,10 @@ def serve(name: str, is_dynamic: bool, note_joined: Callable[[], None]) -> int:
     note_joined()
     say(f"{name} is serving in process {os.getpid()}")
     while not agent.is_stopped:
+        if agent.is_evicted:
+            say(f"{name} has been evicted, and makes way for a new process")
+            # An orderly exit could wait for whatever hangs.
+            os.kill(os.getpid(), signal.SIGKILL)
         with suppress(queue.Empty):
             signals.get(timeout=_SERVING_POLL_SECONDS)
             _leave(name, agent, is_dynamic)
@@ -102,7 +106,7 @@ def _wait_until_idle(agent: _native.Agent) -> None:
     end = time.monotonic() + GRACE_SECONDS
     while True:
         status = json.loads(agent.status())
-        has_unsent_bytes = any(link["backlog"] for link in status["links"])
+        has_unsent_bytes = any(link["backlog"] for link in status["links"] + status["clients"])
         if not status["unanswered"] and not has_unsent_bytes:
             return
         if time.monotonic() > end:

@@ -85,6 +85,10 @@ impl Upcalls for Agent {
 
     fn met(&self, card: &Card) {
         self.actors.join(card);
+        if !card.id.is_client() {
+            // A group that was about to finish now waits for this member.
+            self.callee.turn_clients_away(false);
+        }
     }
 
     fn standing(&self) -> Standing {

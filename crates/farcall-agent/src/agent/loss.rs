@@ -16,6 +16,8 @@ use crate::{Call, Departure, Error, Invocation, Outgoing};
 const REMEMBERED_CLIENTS: usize = 64;
 /// How long an eviction waits for the members to confirm it. Another of them may hang too.
 const CONFIRMATION: Duration = Duration::from_secs(2);
+/// How long it first waits for the worker itself, whose agent answers unless its whole process is stopped.
+const NOTICE: Duration = Duration::from_millis(200);
 
 impl Agent {
     /// `settled` means that the peer left no reference in flight.
@@ -82,32 +84,50 @@ impl Agent {
         if worker == self.id() {
             return Err(Error::Message(format!("{} cannot evict itself. Call shutdown", self.local.name())));
         }
+        let notice = self.tell_to_evict(worker, worker, NOTICE)?;
+        self.caller.await_call(&notice, None)?;
         let others = self.members.live().into_iter().filter(|member| ![worker, self.id()].contains(member));
-        let calls = others.map(|member| self.tell_to_evict(member, worker)).collect::<Result<Vec<_>, _>>()?;
+        let calls =
+            others.map(|member| self.tell_to_evict(member, worker, CONFIRMATION)).collect::<Result<Vec<_>, _>>()?;
         self.take_for_lost(worker, self.local.name());
         calls.iter().try_for_each(|call| self.caller.await_call(call, None))
     }
 
-    fn tell_to_evict(&self, to: WorkerId, worker: WorkerId) -> Result<Arc<Call>, Error> {
+    fn tell_to_evict(&self, to: WorkerId, worker: WorkerId, limit: Duration) -> Result<Arc<Call>, Error> {
         let (op, message) = (Op::Evict(worker), Outgoing::default());
-        self.caller.start(Invocation { to, op, function: "evict".into(), message, timeout: Some(CONFIRMATION) })
+        self.caller.start(Invocation { to, op, function: "evict".into(), message, timeout: Some(limit) })
     }
 
     /// Carries out the evictions that others have asked for. The thread that read one could not, since that takes the
     /// lock of a second reader.
     pub(super) fn carry_out_evictions(&self) {
         for (worker, responder) in self.callee.take_evictions() {
-            if worker != self.id() {
-                self.take_for_lost(worker, &self.network.peer(responder.origin().0).name());
+            let evictor = self.network.peer(responder.origin().0).name();
+            if worker == self.id() {
+                self.stand_aside(&evictor)
+            } else {
+                self.take_for_lost(worker, &evictor)
             }
             responder.reply(Outgoing::default());
         }
     }
 
+    /// It is about to lose every member, and must not take itself for the group's last survivor.
+    fn stand_aside(&self, evictor: &str) {
+        tracing::warn!("{} has been evicted from its group by {evictor}", self.local.name());
+        self.rendezvous.give_up_place();
+        self.actors.stop_restarting();
+    }
+
+    /// Whether this worker has heard that it has been evicted.
+    pub fn is_evicted(&self) -> bool {
+        self.rendezvous.has_given_up_place()
+    }
+
     fn take_for_lost(&self, worker: WorkerId, evictor: &str) {
         self.network.lose(&self.network.peer(worker), Ending::failure(format!("it was evicted by {evictor}")));
         for client in self.network.live_clients() {
-            let _this_worker_has_stopped = self.tell_to_evict(client.id, worker);
+            let _this_worker_has_stopped = self.tell_to_evict(client.id, worker, CONFIRMATION);
         }
     }
 }

@@ -56,7 +56,8 @@ impl Agent {
 
     fn clients(&self) -> Vec<ClientStatus> {
         let describe = |peer: &Arc<Peer>| {
-            Some(ClientStatus { name: peer.name(), host: peer.card()?.hostname.clone(), transport: peer.transport() })
+            let (host, backlog) = (peer.card()?.hostname.clone(), peer.outbox.backlog());
+            Some(ClientStatus { name: peer.name(), host, transport: peer.transport(), backlog })
         };
         self.network.live_clients().iter().filter_map(describe).take(MOST_LISTED).collect()
     }

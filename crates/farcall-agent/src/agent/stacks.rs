@@ -1,10 +1,10 @@
 //! Asks the runtime what its threads are doing, without waiting for one that is stuck.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use crate::Runtime;
 use crate::status::Stacks;
@@ -16,24 +16,25 @@ const STUCK: &str = "its interpreter does not answer. A thread may hold the GIL 
 /// Asks on a thread of its own, since the pool's may all be busy. While one such thread is stuck, no other starts.
 #[derive(Default)]
 pub(super) struct StackTaker {
-    is_busy: Arc<AtomicBool>,
+    /// The answer of the latest thread, if that has not come in time.
+    overdue: Mutex<Option<mpsc::Receiver<Stacks>>>,
 }
 
 impl StackTaker {
     pub fn take(&self, runtime: &Arc<dyn Runtime>) -> Stacks {
-        if self.is_busy.swap(true, SeqCst) {
-            return Err(format!("an earlier request for them has not ended, so {STUCK}"));
+        let due = Instant::now() + LIMIT;
+        let mut overdue = self.overdue.try_lock_until(due).ok_or(STUCK)?;
+        let wait = |answer: &mpsc::Receiver<Stacks>| answer.recv_timeout(due.saturating_duration_since(Instant::now()));
+        if overdue.as_ref().is_some_and(|earlier| wait(earlier) == Err(mpsc::RecvTimeoutError::Timeout)) {
+            return Err(STUCK.into());
         }
-        let (runtime, is_busy, (sender, answer)) = (runtime.clone(), self.is_busy.clone(), mpsc::channel());
-        let ask = move || {
-            let stacks = runtime.stacks();
-            is_busy.store(false, SeqCst);
-            let _nobody_waits = sender.send(stacks);
-        };
-        if let Err(error) = thread::Builder::new().name("farcall-stacks".into()).spawn(ask) {
-            self.is_busy.store(false, SeqCst);
-            return Err(format!("it cannot start a thread: {error}"));
-        }
-        answer.recv_timeout(LIMIT).unwrap_or_else(|_| Err(STUCK.into()))
+        let (runtime, (sender, answer)) = (runtime.clone(), mpsc::channel());
+        let thread = thread::Builder::new().name("farcall-stacks".into());
+        thread
+            .spawn(move || sender.send(runtime.stacks()))
+            .map_err(|error| format!("it has no thread for that: {error}"))?;
+        let stacks = wait(&answer);
+        *overdue = stacks.is_err().then_some(answer);
+        stacks.unwrap_or_else(|_| Err(STUCK.into()))
     }
 }

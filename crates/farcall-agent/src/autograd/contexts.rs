@@ -105,7 +105,9 @@ impl ContextTable {
     pub fn open(&self) -> Result<Arc<Context>, Error> {
         self.local.check_running()?;
         let (creator, serial) = (self.local.id(), self.serials.fetch_add(1, Relaxed) % (1 << SERIAL_BITS));
-        let context = Context::new(ContextId { number: u64::from(creator.rank) << SERIAL_BITS | serial, creator });
+        // A client's numbers too must fit in the signed integers that torch has for them.
+        let rank = if creator.is_client() { i16::MAX as u64 } else { creator.rank.into() };
+        let context = Context::new(ContextId { number: rank << SERIAL_BITS | serial, creator });
         self.machine.lock().open(context.id.number, context.clone());
         Ok(context)
     }

@@ -180,9 +180,9 @@ impl Callee {
         self.draining.store(true, Relaxed);
     }
 
-    /// From now on takes no request of a client's, which could otherwise keep a group from ever finishing.
-    pub fn turn_clients_away(&self) {
-        self.turns_clients_away.store(true, Relaxed);
+    /// Says whether to refuse the requests of clients, which could otherwise keep a group from ever finishing.
+    pub fn turn_clients_away(&self, yes: bool) {
+        self.turns_clients_away.store(yes, Relaxed);
     }
 
     pub fn take_evictions(&self) -> Vec<(WorkerId, Responder)> {
@@ -243,7 +243,9 @@ impl Callee {
         {
             return Some(error.into());
         }
-        let is_unwanted_client = request.message.from.is_client() && self.turns_clients_away.load(Relaxed);
+        let is_unwanted_client = request.message.from.is_client()
+            && self.turns_clients_away.load(Relaxed)
+            && !matches!(request.op, Op::Evict(_));
         let is_turned_away = is_unwanted_client || (request.op.is_user() && self.turns_calls_away());
         // `rpc.Executor` knows by this text that its task has not run.
         is_turned_away.then(|| Fault::new(FaultKind::Lost(self.local.id()), "it is shutting down"))

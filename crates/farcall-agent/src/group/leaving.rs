@@ -20,6 +20,8 @@ use crate::scheduler::Scheduler;
 /// Nothing announces that a worker has become idle, so while that is awaited it is polled for, at
 /// pauses that grow to this.
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+/// How long a client may take none of its last replies before a worker leaves without it.
+const STALLED_CLIENT: Duration = Duration::from_secs(2);
 /// How long a stopping worker lets its last bytes go out.
 const FAREWELL: Duration = Duration::from_millis(500);
 
@@ -99,8 +101,8 @@ impl Leaving {
             }
             // A count that was read before its probe arrived could be stale.
             let probed = self.machine.lock().awaits_idle();
-            if probed {
-                self.callee.turn_clients_away();
+            if probed && self.scheduler.works_only_for_clients() {
+                self.callee.turn_clients_away(true);
             }
             let work = if probed { self.work_if_idle() } else { None };
             let mut shutdown = self.machine.lock();
@@ -138,7 +140,9 @@ impl Leaving {
         let step = || {
             let answered = (self.callee.unanswered() <= usize::from(self.scheduler.is_in_job()) && !supplying())
                 || answers_due.is_some_and(|due| Instant::now() > due);
-            let done = answered && self.work_if_idle().is_some() && self.references.is_settled();
+            // A client may be stopped. The owners of what it has yet to take in will ask it.
+            let is_settled = self.references.is_settled_with(|receiver| !receiver.is_client());
+            let done = answered && self.work_if_idle().is_some() && is_settled;
             if done { Break(()) } else { Continue(LONGEST_PAUSE / 4) }
         };
         self.scheduler
@@ -160,13 +164,28 @@ impl Leaving {
         self.scheduler.repeat(deadline, step).map_err(|stop| stop.into_error(timed_out))
     }
 
+    /// Waits for the replies to clients to go out, for as long as those take them.
+    pub fn flush_to_clients(&self, deadline: Option<Instant>) -> Result<(), Error> {
+        let (mut least, mut progress) = (u64::MAX, Instant::now());
+        let step = || {
+            let unsent = self.network.live_clients().iter().map(|client| client.outbox.backlog()).sum();
+            if unsent < least {
+                (least, progress) = (unsent, Instant::now());
+            }
+            if unsent == 0 || progress.elapsed() >= STALLED_CLIENT { Break(()) } else { Continue(LONGEST_PAUSE / 4) }
+        };
+        let timed_out = || Error::Timeout("its replies to reach its clients".into());
+        self.scheduler.repeat(deadline, step).map_err(|stop| stop.into_error(timed_out))
+    }
+
     /// Lets the last bytes go out, and tells every peer that this worker leaves.
     pub fn say_goodbye(&self, finished: bool) {
         let network = &self.network;
         // What was sent before the first link had opened still deserves to arrive.
         let is_sent = |peer: &Arc<Peer>| peer.outbox.backlog() == 0 || (finished && !peer.has_linked());
         network.linger(FAREWELL, || network.live_members().iter().chain(&network.live_clients()).all(is_sent));
-        let told = network.say_goodbye(&Control::Goodbye { settled: self.references.is_settled(), finished });
+        let told =
+            network.say_goodbye(&Control::Goodbye { settled: self.references.is_settled_with(|_| true), finished });
         // Closing a socket with unread input resets it, and may discard the goodbye. So the peer closes first.
         let has_heard = |peer: &Arc<Peer>| peer.is_gone() || (!peer.has_costly_writes() && peer.outbox.backlog() == 0);
         network.linger(FAREWELL, || told.iter().all(has_heard));

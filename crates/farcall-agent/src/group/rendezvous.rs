@@ -11,6 +11,7 @@ mod successor;
 use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 use std::{io, process};
 
@@ -76,6 +77,7 @@ pub(crate) struct Rendezvous {
     /// Set while the worker has joined, and kept only to find a rank 0 that has restarted.
     directory: Mutex<Option<Directory>>,
     seeking_rank_zero: AtomicBool,
+    has_given_up_place: AtomicBool,
     /// The ranks that rank 0 last said it lacks.
     missing: Mutex<Vec<u32>>,
 }
@@ -94,6 +96,7 @@ impl Rendezvous {
             members: members.clone(),
             directory: Mutex::default(),
             seeking_rank_zero: AtomicBool::new(false),
+            has_given_up_place: AtomicBool::new(false),
             missing: Mutex::default(),
         })
     }
@@ -134,6 +137,16 @@ impl Rendezvous {
 
     pub fn has_joined(&self) -> bool {
         self.directory.lock().is_some()
+    }
+
+    /// Admits nobody more, and looks for no new rank 0.
+    pub fn give_up_place(&self) {
+        self.has_given_up_place.store(true, SeqCst);
+        self.members.close();
+    }
+
+    pub fn has_given_up_place(&self) -> bool {
+        self.has_given_up_place.load(SeqCst)
     }
 
     /// Admits nobody more, and gives the store for the caller to drop. The process then avoids this group for a

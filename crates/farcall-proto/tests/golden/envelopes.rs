@@ -145,7 +145,7 @@ fn controls() -> Vec<Control> {
         Control::Grant(WindowId(2), Credit::cost(100)),
         Control::Cancel(1),
         Control::Expire(1),
-        Control::Members(vec![common::card(WORKER, None)]),
+        Control::Members(vec![(common::card(WORKER, None), true)]),
         Control::Pull(1, Grant { items: 2, bytes: 3 }),
         Control::Grant(WindowId::of_actor(ID), Credit::cost(100)),
         Control::Abort(PASS, "why".into()),

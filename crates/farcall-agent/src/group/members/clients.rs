@@ -20,7 +20,9 @@ impl Members {
         }
         roster.admit_client(card, standing)?;
         let peer = self.network.add_member(card);
-        let members = live_cards(&roster).iter().map(|member| Card::clone(member)).collect();
+        let live = || live_cards(&roster).iter().map(|member| (Card::clone(member), true)).collect();
+        // In a group of fixed size, a worker that is down still has its name.
+        let members = roster.snapshot(true).map_or_else(live, |snapshot| snapshot.members);
         self.network.tell(&peer, Control::Members(members), Urgency::Now);
         self.network.report_meeting(card);
         Ok(peer)
@@ -28,7 +30,7 @@ impl Members {
 
     pub(super) fn introduce_to_clients(&self, newcomer: &Card) {
         for client in self.network.live_clients() {
-            self.network.tell(&client, Control::Members(vec![newcomer.clone()]), Urgency::Now);
+            self.network.tell(&client, Control::Members(vec![(newcomer.clone(), true)]), Urgency::Now);
         }
     }
 }
@@ -36,12 +38,28 @@ impl Members {
 /// On a client.
 impl Members {
     /// Links to the members that another has told of.
-    pub fn take_members(&self, cards: Vec<Card>) {
-        let blocked: Vec<Card> = cards.into_iter().filter(|card| !self.try_to_enrol(card)).collect();
+    pub fn take_members(&self, members: Vec<(Card, bool)>) {
+        let mut blocked = Vec::new();
+        for (card, is_live) in members {
+            if !is_live {
+                self.note_absent(&card);
+            } else if !self.try_to_enrol(&card) {
+                blocked.push(card);
+            }
+        }
         self.heirs.lock().get_or_insert_default().extend(blocked.into_iter().map(|card| (card.id.rank, card)));
         // A predecessor may have been lost meanwhile.
         self.enrol_heirs();
         self.local.news.notify();
+    }
+
+    /// What this client has seen for itself wins.
+    fn note_absent(&self, card: &Card) {
+        let is_unknown = self.network.find(card.id).is_none_or(|peer| peer.card().is_none());
+        if is_unknown && self.roster.write().remember(card) {
+            self.network.add_member(card);
+            self.network.write_off(card.id, false);
+        }
     }
 
     /// Whether any member has told of the others.

@@ -1,16 +1,19 @@
 //! Connecting as a client. It writes nothing to the store, and dials any member that is listed there. That one tells
 //! it of the others, and from then on each tells it of every newcomer.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use farcall_proto::handshake::Refusal;
 
 use super::claims::PROBE;
-use super::{LINKING, Rendezvous, Setback};
+use super::{Rendezvous, Setback};
 use crate::group::Directory;
 use crate::net::DialError;
-use farcall_proto::handshake::Refusal;
 
 /// Ranks at which a client looks for workers of another version.
 const MOST_STRANGERS: u32 = 4;
+/// How long it waits for a member that does not answer, which it may have come to evict. Dialing goes on after that.
+const LINKING: Duration = Duration::from_secs(1);
 
 impl Rendezvous {
     pub(super) fn join_as_client(&self, directory: &Directory) -> Result<(), Setback> {

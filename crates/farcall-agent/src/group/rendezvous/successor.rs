@@ -20,7 +20,11 @@ impl Rendezvous {
     /// While rank 0 is absent, watches the store for its successor, whose store may be a new one.
     /// It returns at once, and may be called at any time.
     pub fn seek_rank_zero(self: &Arc<Self>) {
-        if !self.must_seek() || !self.has_joined() || self.seeking_rank_zero.swap(true, SeqCst) {
+        if !self.must_seek()
+            || !self.has_joined()
+            || self.has_given_up_place()
+            || self.seeking_rank_zero.swap(true, SeqCst)
+        {
             return;
         }
         let rendezvous = self.clone();
@@ -43,7 +47,7 @@ impl Rendezvous {
         let mut registered = false;
         while !registered || self.must_seek() {
             thread::sleep(SEEK);
-            let Some(directory) = self.directory.lock().clone() else { return };
+            let Some(directory) = self.directory.lock().clone().filter(|_| !self.has_given_up_place()) else { return };
             registered = self.register_again(&directory).unwrap_or(false);
         }
     }
