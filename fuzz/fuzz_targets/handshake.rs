@@ -27,6 +27,7 @@ fn roster(size: Option<u32>) -> Roster {
         device_maps: Default::default(),
         definitions: Default::default(),
         is_python: true,
+        drops_abandoned_calls: false,
     };
     Roster::new(Arc::new(card), None)
 }

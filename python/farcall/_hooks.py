@@ -26,7 +26,7 @@ from farcall.autograd._patches import prepare
 from farcall.autograd._recorder import Recorder
 from farcall.channels._adapters import PlainAdapter
 from farcall.channels._staged import StagedChannel
-from farcall.serialization import _blocks, _exceptions, _importing, _main, _pickling, _tensors
+from farcall.serialization import _blocks, _by_name, _exceptions, _importing, _main, _pickling, _tensors
 from farcall.serialization._by_value import BY_VALUE_MODULES
 from farcall.serialization._exception_fields import reduce_exception
 
@@ -45,6 +45,9 @@ def connect() -> None:
         SimpleNamespace(
             tensor_type=torch.Tensor,
             plain_dtypes=_tensors.PLAIN_DTYPES,
+            float8_codes=_by_name.FLOAT8_CODES,
+            float8_dtypes=_by_name.FLOAT8_DTYPES,
+            simplify=_by_name.simplify,
             strided=torch.strided,
             to_dlpack=torch.to_dlpack,
             from_dlpack=from_dlpack,
@@ -106,6 +109,7 @@ def connect() -> None:
             remote_error=_exceptions.rebuild,
             unpickling_error=_exceptions.explain_unpickling,
             lost_error=errors.WorkerLostError,
+            failed_error=errors.CallFailedError,
             timeout_error=errors.CallTimeoutError,
             cancelled_error=errors.CallCancelledError,
             memory_error_type=errors.NoMemoryError,

@@ -1,5 +1,6 @@
 """Groups of Python and Rust workers. The Rust one is crates/farcall-tests/src/main.rs, and is named rust{rank}."""
 
+import dataclasses
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from torch.distributed import TCPStore
@@ -51,6 +53,21 @@ def offer_functions():
     def complain(text):
         raise KeyError(text)
 
+    @rpc.expose
+    def complain_with(code):
+        raise rpc.CallFailedError("no luck", code)
+
+    @rpc.expose
+    def count_and_fail(end):
+        yield from (torch.full((2,), number) for number in range(end))
+        raise rpc.CallFailedError("no more", "dry")
+
+    @rpc.expose
+    async def count_later(end):
+        for number in range(end):
+            yield number
+
+    rpc.expose("relay")(lambda call: rust(*call))
     rpc.expose("same")(echo)
     rpc.expose("mark")(post)
     rpc.expose("hang")(stall)
@@ -103,7 +120,7 @@ def test_python_calls_rust_by_name(w0, transport):
         assert rust("echo", value) == value
 
 
-def test_a_rust_worker_grants_names_and_serves_clients_but_takes_no_actor_stream_or_task(w0, cluster):
+def test_a_rust_worker_grants_names_and_serves_clients_but_takes_no_actor_or_task(w0, cluster):
     @cluster.worker("client").do
     def _():
         with rpc.connect(), rpc.Executor() as pool:
@@ -112,7 +129,7 @@ def test_a_rust_worker_grants_names_and_serves_clients_but_takes_no_actor_stream
             assert set(pool.map(lambda _: rpc.get_worker_info().name, range(9))) == {"w0", "w1"}
             with pytest.raises(RuntimeError, match="rust2"):
                 rpc.actor("rust2", list)
-            with pytest.raises(RuntimeError, match="a Rust worker offers only its named functions"):
+            with pytest.raises(RuntimeError, match="it gives no stream"):
                 next(rpc.rpc_stream("rust2", "add", (1, 2)))
 
     output = cluster.worker("status")
@@ -206,6 +223,91 @@ def test_pythons_errors_reach_rust_by_kind(w0):
         assert re.match(r"UnknownFunction\(.*triple", rust("call", "w1", "triple", 1))
         assert re.match(r"Callee\(.*object", rust("call", "w1", "unpackable", None))
         assert re.match(r"Value\(.*requires grad", rust("call", "w1", "trainable", None))
+
+
+def code_of(function, *args):
+    with pytest.raises(RuntimeError) as raised:
+        function(*args)
+    return raised.value.code if isinstance(raised.value, rpc.CallFailedError) else None
+
+
+def test_both_languages_match_on_the_same_codes(w0):
+    @w0.do
+    def _():
+        for call, code in [
+            (("fail_with", "full"), "full"),
+            (("subtract",), "unknown_function"),
+            (("add", 1), "bad_arguments"),
+            (("panic", "oh no"), "panic"),
+            (("fail", "no luck"), None),
+        ]:
+            assert code_of(rust, *call) == code
+            assert code_of(rpc.rpc_async("rust2", call[0], call[1:]).wait) == code
+            assert code_of(rpc.remote("rust2", call[0], call[1:]).to_here) == code
+            assert rust("code", "w1", "relay", call) == ("full" if code == "full" else None)
+        assert rust("code", "w1", "complain_with", "full") == "full"
+        assert rust("code", "w1", "missing", None) == "unknown_function"
+        assert code_of(rpc.rpc_sync, "w1", "complain_with", ("full",)) == "full"
+        assert code_of(rpc.rpc_sync, "w1", rust, ("fail_with", "full")) == "full"
+
+
+def test_each_language_reads_the_others_streams(w0):
+    @w0.do
+    def _():
+        assert list(rpc.rpc_stream("rust2", "repeat", ("x", 3000))) == ["x"] * 3000
+        assert [item.sum() for item in rpc.rpc_stream("rust2", "repeat", (torch.ones(1 << 18), 50))] == [1 << 18] * 50
+        with rpc.rpc_stream("rust2", "repeat", (1, 1 << 60)) as endless:
+            assert next(endless) == 1
+        assert rust("read", "w1", "count_later", 3000) == list(range(3000))
+        *items, end = rust("read", "w1", "count_and_fail", 3)
+        assert [item.tolist() for item in items] == [[0, 0], [1, 1], [2, 2]]
+        assert end.startswith('Failed { code: "dry"')
+
+
+@dataclasses.dataclass(slots=True)
+class Point:
+    x: float
+    y: float
+
+
+def test_everyday_values_reach_rust(w0):
+    @w0.do
+    def _():
+        assert rust("scale", Point(1.0, numpy.float32(2)), numpy.float16(3)) == [3, 6]
+        assert rust("scale", Point(1, 2)) == [1, 2]
+        assert rust("echo", [numpy.True_, numpy.int8(-1), numpy.uint32(7), numpy.longdouble(0.5)]) == [True, -1, 7, 0.5]
+        matrix = numpy.arange(6, dtype=numpy.int32).reshape(2, 3)
+        record = numpy.ones(3, dtype="i1,f4")
+        odd = [matrix[::-1], matrix.astype(">i4"), numpy.broadcast_to(matrix, (2, 2, 3)), record["f1"]]
+        for array in [matrix, matrix.T, matrix[:, :0], numpy.array(1.5), *odd]:
+            back = rust("echo", array).numpy()
+            assert (back.dtype.name, back.shape, back.tolist()) == (array.dtype.name, array.shape, array.tolist())
+        conjugate = torch.tensor([1 + 2j]).conj()
+        assert rust("echo", conjugate).tolist() == [1 - 2j]
+        assert rust("echo", conjugate.imag).tolist() == [-2]
+
+        with pytest.raises(RuntimeError, match=r'argument 1 must be .*Point: at y: invalid type: string "2"'):
+            rust("scale", Point(1, "2"))
+        for unfit in (
+            Point,
+            numpy.array(["a"]),
+            numpy.ma.masked_equal(matrix, 1),
+            numpy.datetime64(1, "s"),
+            torch.eye(2).to_sparse(),
+        ):
+            with pytest.raises(TypeError, match="a call by name"):
+                rust("echo", unfit)
+
+
+def test_float8_tensors_cross_in_both_directions(w0):
+    @w0.do
+    def _():
+        for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"):
+            sent = torch.arange(6, dtype=torch.uint8).reshape(2, 3).view(getattr(torch, f"float8_{name}")).T
+            assert rust("bytes", sent) == [f"float8_{name}", [0, 3, 1, 4, 2, 5]]
+            back = rust("echo", sent)
+            assert back.dtype == sent.dtype
+            assert torch.equal(back.view(torch.uint8), sent.view(torch.uint8))
 
 
 def test_python_holds_a_rust_value_until_it_lets_go(w0):
@@ -404,3 +506,9 @@ def test_python_trainers_learn_from_the_rust_replay_buffer(cluster):
     output = cluster.run(sys.executable, ROOT / "examples" / "rust_replay.py", "--profile=dev")
     assert len(re.findall(r"trainer\d takes a shortest way from all \d+ cells", output)) == 2
     assert "the buffer ends with" in output
+
+
+def test_the_rust_service_is_replaced_under_load_and_applies_each_update_once(cluster, programs):
+    example = ROOT / "examples" / "rust_service.py"
+    output = cluster.run(sys.executable, example, "--program", programs["embedding_service"])
+    assert re.search(r"5 replacements and [1-9]\d* refusals: each was applied once", output)

@@ -10,7 +10,7 @@
 //! | [`References`], [`ContextTable`], [`Gathering`] | Their protocols' machines |
 //! | [`Members`], [`Rendezvous`] | The roster, and the store |
 //! | [`Messenger`] | Tensors on their way through channels, and the channels' ends |
-//! | [`Caller`] | Calls in flight |
+//! | [`Caller`], [`Lines`], [`Timers`] | Calls in flight, those that wait for room, and tasks' deadlines |
 //! | [`Snapshots`], [`Passes`], [`Actors`] | The copies of shared values, backward passes, and actors |
 //! | [`Callee`] | Requests that have not started, and the streams that are written |
 //! | [`Leaving`] | The end of the group |
@@ -21,21 +21,24 @@
 //!
 //! A thread that holds one of these locks takes only those further down.
 //!
-//! 1. A peer's reader. Never two at once, so nothing that delivers a message reads a link.
-//! 2. The roster.
-//! 3. The gathers' machine, a reference's slot, or an actor's instance.
-//! 4. The callee's held requests.
-//! 5. Each other table of a part: references, contexts, snapshots, passes, actors, calls, streams, observers, shutdown.
-//! 6. The messenger's transfers, or its channels' ends.
-//! 7. The scheduler's state.
-//! 8. The network's lists of peers and links.
-//! 9. A peer's contact.
-//! 10. A peer's session.
-//! 11. The dial queue, each [`Notify`](crate::Notify), and the pool.
+//! 1. The right to stop the agent.
+//! 2. A peer's reader. Never two at once, so nothing that delivers a message reads a link.
+//! 3. The roster.
+//! 4. The gathers' machine, a reference's slot, or an actor's instance.
+//! 5. The callee's held requests, or its excused calls.
+//! 6. Each other table of a part: references, contexts, snapshots, passes, actors, calls, lines, timers, streams, the
+//!    door, observers, shutdown.
+//! 7. The messenger's transfers, or its channels' ends.
+//! 8. The scheduler's state.
+//! 9. The network's lists of peers and links.
+//! 10. A peer's contact.
+//! 11. A peer's session.
+//! 12. The dial queue, each [`Notify`](crate::Notify), and the pool.
 
 mod api;
 mod carrier;
 mod dispatch;
+mod exit;
 mod housekeeper;
 mod loss;
 mod report;
@@ -44,28 +47,29 @@ mod stacks;
 use std::collections::VecDeque;
 use std::sync::{Arc, Once, Weak};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use farcall_link::Poller;
 use farcall_link::host::{self, Beacon};
 use farcall_proto::card::{Card, Definitions, check_name};
 use farcall_proto::{WorkerId, limits};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, ReentrantMutex};
 
 use crate::actors::Actors;
 use crate::autograd::{ContextTable, Passes};
-use crate::call::{Callee, Caller};
+use crate::call::{Callee, Caller, Lines};
 use crate::group::{Directory, Gathering, Leaving, Members, Rendezvous, group_just_left};
-use crate::local::{Local, deadline};
+use crate::local::Local;
 use crate::message::Messenger;
 use crate::net::{Listeners, Network};
 use crate::refs::References;
 use crate::scheduler::{Scheduler, Threads};
 use crate::share::Snapshots;
+use crate::timers::Timers;
 use crate::{Config, Error, Runtime, Store};
 pub use carrier::{Carrier, Inlet};
+pub use exit::{Exit, Manner};
 
-/// One worker of one group. It runs until [`shutdown`](Self::shutdown), whether or not it is dropped.
+/// One worker of one group. It runs until its [`exit`](Self::exit), whether or not it is dropped.
 pub struct Agent {
     local: Arc<Local>,
     scheduler: Arc<Scheduler>,
@@ -77,11 +81,16 @@ pub struct Agent {
     rendezvous: Arc<Rendezvous>,
     messenger: Arc<Messenger>,
     caller: Arc<Caller>,
+    lines: Arc<Lines>,
+    timers: Arc<Timers>,
     snapshots: Arc<Snapshots>,
     passes: Arc<Passes>,
     actors: Arc<Actors>,
     callee: Arc<Callee>,
     leaving: Leaving,
+    /// Held while the agent stops, so that no other shutdown returns before it has. What is dropped then may shut it
+    /// down again.
+    stopping: ReentrantMutex<()>,
     housekeeper: Mutex<Option<JoinHandle<()>>>,
     /// The clients that have gone and are not yet forgotten, oldest first.
     departed_clients: Mutex<VecDeque<WorkerId>>,
@@ -105,6 +114,7 @@ pub(crate) fn make_card(config: &Config, incarnation: u64, listeners: &Listeners
         device_maps: config.device_maps.clone(),
         definitions: Definitions::of(&config.definitions),
         is_python: config.is_python,
+        drops_abandoned_calls: config.drops_abandoned_calls,
     }
 }
 
@@ -193,6 +203,7 @@ impl Agent {
         let actors = Actors::new(&local, &scheduler, &network, &references, &messenger, &caller);
         let callee = Callee::new(&local, &scheduler, &network, &messenger, &caller, &passes, &actors);
         let leaving = Leaving::new(&local, &scheduler, &network, &members, &references, &caller, &callee);
+        let (lines, timers) = (Lines::new(&caller), Timers::new(&local));
         Self {
             local,
             scheduler,
@@ -204,68 +215,17 @@ impl Agent {
             rendezvous,
             messenger,
             caller,
+            lines,
+            timers,
             snapshots,
             passes,
             actors,
             callee,
             leaving,
+            stopping: ReentrantMutex::default(),
             housekeeper: Mutex::default(),
             departed_clients: Mutex::default(),
             stack_taker: stacks::StackTaker::default(),
         }
-    }
-
-    /// Stops the agent, whatever the outcome. With `graceful` it first waits, for at most `timeout`: in
-    /// a fixed-size group until every live member has called this and no work is left anywhere; in a
-    /// dynamic one until this worker's own work is done.
-    pub fn shutdown(&self, graceful: bool, timeout: Option<Duration>) -> Result<(), Error> {
-        if self.is_stopped() {
-            return Ok(());
-        }
-        let deadline = deadline(timeout);
-        let finish_work = || {
-            self.leaving.await_end_of_work(deadline, || self.snapshots.is_being_read())?;
-            self.actors.stop_restarting();
-            self.leaving.close_streams(deadline)?;
-            self.leaving.flush_to_clients(deadline)?;
-            self.messenger.pairs.await_settlements(deadline)
-        };
-        let outcome = if graceful { finish_work() } else { Ok(()) };
-        self.stop();
-        outcome
-    }
-
-    /// Says goodbye, and ends everything. Functions that are running go on, but their results go nowhere.
-    fn stop(&self) {
-        if !self.local.begin_leaving() {
-            return;
-        }
-        let finished = self.leaving.has_group_finished();
-        let directory = self.rendezvous.leave(finished);
-        if finished && let Some(directory) = &directory {
-            directory.store.close();
-        }
-        self.leaving.say_goodbye(finished);
-
-        self.callee.writers.shut();
-        self.local.stop();
-        self.join_housekeeper();
-        self.network.stop();
-        self.caller.fail_all(None, &Error::Stopped);
-        self.network.lose_all();
-        self.scheduler.stop();
-
-        drop(self.callee.take_evictions());
-        self.actors.clear();
-        self.references.clear();
-        self.snapshots.clear();
-        self.contexts.lose(|_| true);
-        self.passes.lose(|_| true);
-        self.messenger.pairs.stop();
-        self.gathering.clear();
-        self.members.clear_observers();
-        self.scheduler.discard(Arc::new(directory));
-        self.local.pool.close();
-        self.local.news.notify();
     }
 }

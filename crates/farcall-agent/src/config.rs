@@ -175,6 +175,8 @@ pub struct Config {
     pub threads: usize,
     /// The timeout of a call that names none. `None` waits for ever.
     pub timeout: Option<Duration>,
+    /// Whether a queued call is dropped once it has timed out, or its caller is gone.
+    pub drops_abandoned_calls: bool,
     /// The transports to offer.
     pub transports: Registry<dyn Transport>,
     /// The channels to offer.
@@ -211,6 +213,7 @@ impl Config {
             size,
             threads: 16,
             timeout: Some(Duration::from_secs(60)),
+            drops_abandoned_calls: false,
             transports: settings.transports(),
             channels: channel::registry(),
             devices: Vec::new(),

@@ -15,6 +15,8 @@ pub struct Departure {
     pub name: String,
     /// Whether it shut down, rather than died or fell silent.
     pub orderly: bool,
+    /// Whether it has said that none of the calls which it leaves unanswered has started, streams apart.
+    pub has_answered_all: bool,
     /// What was seen, and the remedy if there is one.
     pub cause: String,
 }
@@ -26,8 +28,13 @@ pub enum Error {
     #[error("could not find destination {0}: no worker of this group has that name or rank")]
     UnknownWorker(String),
     /// The worker is gone.
-    #[error("worker {} is lost: {}", .0.name, .0.cause)]
-    Lost(Arc<Departure>),
+    #[error("worker {} is lost: {}", .departure.name, .departure.cause)]
+    Lost {
+        /// How.
+        departure: Arc<Departure>,
+        /// Whether this ends a call whose function is known not to have started.
+        refused: bool,
+    },
     /// A call's timeout passed. The function may still run.
     #[error("RPC ran for more than its timeout of {limit:?}: {function} on {worker} has not answered")]
     CallTimeout {
@@ -68,6 +75,18 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn lost(departure: Arc<Departure>) -> Self {
+        Self::Lost { departure, refused: false }
+    }
+
+    /// The same, for a call whose function cannot have started.
+    pub(crate) fn before_start(self) -> Self {
+        match self {
+            Self::Lost { departure, .. } => Self::Lost { departure, refused: true },
+            other => other,
+        }
+    }
+
     /// Says that `client` is asked for something that it `lacks`.
     pub(crate) fn of_client(client: &str, lacks: &str) -> Self {
         Self::Message(format!("{client} is a client of its group, and a client {lacks}"))
@@ -78,7 +97,8 @@ impl From<Error> for Fault {
     fn from(error: Error) -> Self {
         match error {
             Error::Fault(fault) => fault,
-            Error::Lost(ref departure) => Fault::new(FaultKind::Lost(departure.id), &departure.cause),
+            // A refusal is not passed on: it says nothing of the call that this fault ends.
+            Error::Lost { ref departure, .. } => Fault::new(FaultKind::Lost(departure.id), &departure.cause),
             Error::Memory(text) => Fault::new(FaultKind::Memory, text),
             Error::CallTimeout { .. } | Error::Timeout(_) => Fault::new(FaultKind::Timeout, error),
             other => Fault::new(FaultKind::Agent, other),

@@ -25,12 +25,13 @@ pub mod status;
 #[cfg(test)]
 mod testing;
 mod throttle;
+mod timers;
 mod trace;
 
 pub use actors::{Actor, Blueprint, Stored};
-pub use agent::{Agent, Carrier, Inlet};
+pub use agent::{Agent, Carrier, Exit, Inlet, Manner};
 pub use autograd::{Context, Graph, Orders, Pass};
-pub use call::{Call, Generator, Invocation, Next, Reply, Request, Responder, Step, StreamReader, pause};
+pub use call::{Call, Generator, Invocation, Next, Reply, Request, Responder, Served, Step, StreamReader, pause};
 pub use config::{Config, Overrides, Settings, Variables, check_rank, parse_host};
 pub use error::{Departure, Error};
 pub use group::{Change, Deposit, Event, Gathered, Store, Target};
@@ -40,3 +41,4 @@ pub use refs::Ref;
 pub use runtime::{Runtime, Value};
 pub use scheduler::Notify;
 pub use share::{Download, Snapshot};
+pub use timers::Timer;

@@ -33,7 +33,7 @@ pub(crate) use limit::Limit;
 pub(crate) use pack::trailing_size;
 use pairs::Pairs;
 use send::OwnBacklog;
-pub(crate) use send::{fresh_lane, own_lane, window_of};
+pub(crate) use send::{ROOM_POLL, fresh_lane, own_lane, window_of};
 use transfer::Transfers;
 
 /// Which way a message goes through the device map between a caller and its callee.

@@ -235,7 +235,7 @@ impl Network {
         let _peer = self.peers.write().all.remove(&client);
     }
 
-    fn live_peers(&self) -> Vec<Arc<Peer>> {
+    pub fn live_peers(&self) -> Vec<Arc<Peer>> {
         self.peers.read().live.values().cloned().collect()
     }
 
@@ -305,9 +305,10 @@ impl Network {
     /// The error that a callee's fault means to this worker's callers.
     pub fn error_of(&self, fault: Fault) -> Error {
         match fault.kind {
-            FaultKind::Lost(id) => {
+            FaultKind::Lost(id) | FaultKind::Refused(id) => {
                 let name = self.find(id).map_or_else(|| peer::nameless(id), |peer| peer.name());
-                Error::Lost(Arc::new(Departure { id, name, orderly: false, cause: fault.message }))
+                let departure = Departure { id, name, orderly: false, has_answered_all: false, cause: fault.message };
+                Error::Lost { departure: Arc::new(departure), refused: fault.kind == FaultKind::Refused(id) }
             }
             FaultKind::Memory => Error::Memory(fault.message),
             _ => Error::Fault(fault),

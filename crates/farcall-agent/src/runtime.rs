@@ -30,6 +30,9 @@ pub trait Runtime: Send + Sync + 'static {
     /// Called on each of the agent's threads as it ends.
     fn retire_thread(&self) {}
 
+    /// Called once the agent has stopped, before any shutdown returns.
+    fn release(&self) {}
+
     /// Whether the calling thread's waits can be interrupted, and so should ask often.
     fn is_interruptible(&self) -> bool {
         false

@@ -21,6 +21,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod unawaited;
 mod wait;
 
 use std::io;
@@ -171,7 +172,20 @@ impl Scheduler {
 
     /// Removes the users' functions that are queued.
     pub fn withdraw_user_work(&self) -> Vec<Box<dyn Work>> {
-        self.update(|state| state.queue.withdraw(Class::User))
+        self.update(|state| state.queue.withdraw(Class::User, |_| true))
+    }
+
+    /// Removes those of them that are [new calls](Work::is_new_call).
+    pub fn withdraw_new_calls(&self) -> Vec<Box<dyn Work>> {
+        self.update(|state| state.queue.withdraw(Class::User, |work| work.is_new_call()))
+    }
+
+    /// Keeps a shutdown from waiting for the job that the calling thread runs.
+    pub fn excuse_own_job(&self) {
+        let Some(thread) = self.own_thread() else { return };
+        if let Some(job) = self.state.lock().running.get_mut(&thread) {
+            job.is_awaited = false;
+        }
     }
 
     /// Makes sure that some thread looks at the links within a tick, since one has output or input waiting.

@@ -20,6 +20,7 @@ pub use wait::{WaitLimit, wait_until};
 use crate::{Buffer, Part, Plugin, Pool, Registry};
 
 /// Memory to send.
+#[derive(Debug)]
 pub enum Block<'a> {
     /// Memory of the host.
     Host(Part<'a>),
@@ -28,6 +29,7 @@ pub enum Block<'a> {
 }
 
 /// Memory that has arrived.
+#[derive(Debug)]
 pub enum Arrival {
     /// Memory of the host.
     Host(Buffer),
@@ -59,6 +61,12 @@ pub struct Shipment<'a> {
     /// Follows the message, so that producing, sending and consuming it overlap. The chunks together
     /// may be larger than the block by at most 64 KiB.
     pub rest: Option<Chunks<'a>>,
+}
+
+impl std::fmt::Debug for Shipment<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Shipment").field("first", &self.first).finish_non_exhaustive()
+    }
 }
 
 /// A way to move tensor memory between some pairs of devices.

@@ -2,8 +2,8 @@
 
 use std::marker::PhantomData;
 use std::ops::ControlFlow;
-use std::slice;
 use std::sync::Arc;
+use std::{fmt, slice};
 
 use farcall_proto::layout::Runs;
 use farcall_proto::session::Bytes;
@@ -27,6 +27,12 @@ unsafe impl Sync for Part<'_> {}
 impl<'a> From<&'a [u8]> for Part<'a> {
     fn from(bytes: &'a [u8]) -> Self {
         Self { start: bytes.as_ptr(), runs: Runs::contiguous(bytes.len() as u64), owner: None, lifetime: PhantomData }
+    }
+}
+
+impl fmt::Debug for Part<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Part").field("size", &self.size()).finish_non_exhaustive()
     }
 }
 
@@ -54,6 +60,16 @@ impl<'a> Part<'a> {
     #[doc(hidden)]
     pub unsafe fn from_raw(start: *const u8, runs: Runs) -> Self {
         Self { start, runs, owner: None, lifetime: PhantomData }
+    }
+
+    /// The same bytes, for as long as anybody needs them.
+    ///
+    /// # Safety
+    ///
+    /// They must stay readable while `owner` lives.
+    #[doc(hidden)]
+    pub unsafe fn kept_by(self, owner: Arc<dyn Send + Sync>) -> Part<'static> {
+        Part { start: self.start, runs: self.runs, owner: Some(owner), lifetime: PhantomData }
     }
 
     /// Bytes in the part.

@@ -120,6 +120,12 @@ struct Shelves {
 #[derive(Clone, Default)]
 pub struct Pool(Arc<Mutex<Shelves>>);
 
+impl std::fmt::Debug for Pool {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Pool").finish_non_exhaustive()
+    }
+}
+
 impl Pool {
     fn shelves(&self) -> Option<MutexGuard<'_, Shelves>> {
         (0..256).find_map(|_| self.0.try_lock())

@@ -36,6 +36,8 @@ pub struct Card {
     pub definitions: Definitions,
     /// Whether it is a Python worker, and so can run what is sent as a pickle.
     pub is_python: bool,
+    /// Whether it wants to hear of calls that time out, so as not to start them.
+    pub drops_abandoned_calls: bool,
 }
 
 /// A set of names, as their hashes. About one absent name in ten million seems to be in it.

@@ -28,6 +28,18 @@ pub mod packed {
     pub const DEPTH: usize = 128;
 }
 
+/// The codes that farcall itself gives to failures, in both languages.
+pub mod codes {
+    /// No function has that name.
+    pub const UNKNOWN_FUNCTION: &str = "unknown_function";
+    /// The arguments do not fit the function.
+    pub const BAD_ARGUMENTS: &str = "bad_arguments";
+    /// The function panicked.
+    pub const PANIC: &str = "panic";
+    /// All of them.
+    pub const OWN: [&str; 3] = [UNKNOWN_FUNCTION, BAD_ARGUMENTS, PANIC];
+}
+
 /// Every kind of message.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Envelope {
@@ -204,12 +216,14 @@ pub struct Fault {
     pub kind: FaultKind,
     /// The same for people.
     pub message: String,
+    /// What the function has given with its error, for programs to match on.
+    pub given_code: Option<Box<str>>,
 }
 
 /// What went wrong with a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FaultKind {
-    /// The function raised, panicked or returned an error.
+    /// The function raised or returned an error.
     Handler,
     /// No function has that name.
     UnknownFunction,
@@ -223,12 +237,26 @@ pub enum FaultKind {
     Memory,
     /// A wait that was part of the call ran out of time.
     Timeout,
+    /// The function panicked.
+    Panic,
+    /// This worker is leaving, and the function has not run.
+    Refused(WorkerId),
 }
 
 impl Fault {
     /// A fault of `kind`.
     pub fn new(kind: FaultKind, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), given_code: None }
+    }
+
+    /// The function's code, or else farcall's own for this kind.
+    pub fn code(&self) -> Option<&str> {
+        match self.kind {
+            FaultKind::UnknownFunction => Some(codes::UNKNOWN_FUNCTION),
+            FaultKind::Arguments => Some(codes::BAD_ARGUMENTS),
+            FaultKind::Panic => Some(codes::PANIC),
+            _ => self.given_code.as_deref(),
+        }
     }
 }
 
@@ -257,6 +285,8 @@ pub enum Control {
         settled: bool,
         /// Whether the whole group has finished.
         finished: bool,
+        /// Whether it has answered each call of the receiver's that it has started, streams apart.
+        answered: bool,
     },
     /// About a barrier or an all-gather.
     Gather(gather::Note),

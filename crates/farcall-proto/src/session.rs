@@ -361,6 +361,11 @@ impl<P: Bytes> Session<P> {
         self.input.cancel(call)
     }
 
+    /// Whether one of the peer's calls has arrived and is not yet being answered.
+    pub fn is_open(&self, call: u64) -> bool {
+        self.input.is_open(call)
+    }
+
     /// Whether an open call has been cancelled.
     pub fn is_cancelled(&self, call: u64) -> bool {
         self.input.is_cancelled(call)

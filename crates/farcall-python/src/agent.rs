@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use farcall_agent::{Agent, Call, Change, Direction, Event, Invocation, Target, deadline};
+use farcall_agent::{Agent, Call, Change, Direction, Event, Invocation, Manner, Target, deadline};
 use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
 use farcall_proto::envelope::{Format, GATHER, Op};
@@ -16,12 +16,13 @@ use pyo3::{IntoPyObjectExt, intern};
 use crate::actor::{self, PyActor};
 use crate::autograd::{self, PyContext};
 use crate::errors::{OrRaise, RpcError};
-use crate::interpreter::{ExitGuard, attach, interrupt_with, take_interruption};
+use crate::exit::PyExit;
+use crate::interpreter::{ExitGuard, attach, interrupt_with};
 use crate::kept::Kept;
 use crate::plan::Plan;
 use crate::promise::Promise;
 use crate::reference::Reference;
-use crate::runtime::{clean_up, report};
+use crate::runtime::{PyCall, clean_up, report};
 use crate::share::share;
 use crate::stream::PyStreamReader;
 use crate::values::{Encoder, Recipient};
@@ -296,10 +297,15 @@ impl PyAgent {
         self.0.serve();
     }
 
-    fn shutdown(&self, py: Python<'_>, graceful: bool, timeout: Seconds) -> PyResult<()> {
-        let outcome = py.detach(|| self.0.shutdown(graceful, timeout.or_none()));
-        // Ctrl-C during the goodbyes only cuts them short.
-        take_interruption().map_or_else(|| outcome.or_raise(py), Err)
+    /// Plans this worker's end. `manner` is "stop", "shutdown" or "leave", and `origin` the call that asks for it.
+    fn exit(&self, manner: &str, timeout: Seconds, origin: Option<&PyCall>) -> PyResult<PyExit> {
+        let (manner, timeout) = match manner {
+            "stop" => (Manner::Stop, None),
+            "shutdown" => (Manner::Shutdown, timeout.or_none()),
+            "leave" => (Manner::Leave, timeout.or_default(&self.0)),
+            _ => return Err(PyValueError::new_err(format!("{manner:?} is no way to go"))),
+        };
+        Ok(PyExit(self.0.exit(manner, timeout, origin.map(|call| call.0.clone()))))
     }
 
     #[getter]

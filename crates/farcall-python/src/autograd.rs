@@ -186,7 +186,7 @@ impl PyPass {
 impl PyPass {
     /// A loss is recorded as such before it becomes an exception in the engine, so that the leader raises it as one.
     fn failed(&self, py: Python<'_>, error: Error) -> PyErr {
-        if matches!(error, Error::Lost(_)) {
+        if matches!(error, Error::Lost { .. }) {
             self.0.fail(error.clone().into());
         }
         exception(py, error)

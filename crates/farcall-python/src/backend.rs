@@ -28,6 +28,7 @@ pub struct Options {
     world_size: Option<u32>,
     threads: usize,
     timeout: Seconds,
+    drops_abandoned_calls: bool,
     store_host: Option<String>,
     listen: Option<String>,
     advertise: Option<String>,
@@ -56,6 +57,7 @@ impl Options {
             None => Config::of_client(settings),
         };
         (config.threads, config.timeout) = (self.threads, self.timeout.or_none());
+        config.drops_abandoned_calls = self.drops_abandoned_calls;
         let bad =
             |option: &'static str| move |error: RegistryError| PyValueError::new_err(format!("{option}: {error}"));
         for channel in self.extra_channels {

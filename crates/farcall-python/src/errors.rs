@@ -1,7 +1,7 @@
 //! Between the agent's errors and Python's exceptions.
 
 use farcall_agent::Error;
-use farcall_proto::envelope::{Fault, FaultKind};
+use farcall_proto::envelope::{Fault, FaultKind, codes};
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PySlice, PyString};
@@ -17,10 +17,15 @@ pyo3::create_exception!(farcall.rpc, RpcError, PyRuntimeError, "The base of the 
 
 pub fn exception(py: Python<'_>, error: Error) -> PyErr {
     let made = match &error {
-        Error::Lost(departure) => hooks(py).lost_error.call1(py, (&departure.name, &departure.cause)),
+        Error::Lost { departure, refused } => {
+            hooks(py).lost_error.call1(py, (&departure.name, &departure.cause, *refused))
+        }
         Error::Cancelled => hooks(py).cancelled_error.call1(py, (error.to_string(),)),
         Error::CallTimeout { .. } | Error::Timeout(_) => return timed_out(py, error.to_string()),
-        Error::Fault(Fault { kind: FaultKind::Timeout, message }) => return timed_out(py, message.clone()),
+        Error::Fault(Fault { kind: FaultKind::Timeout, message, .. }) => return timed_out(py, message.clone()),
+        Error::Fault(fault) if fault.code().is_some() => {
+            hooks(py).failed_error.call1(py, (error.to_string(), fault.code()))
+        }
         Error::Memory(text) => hooks(py).memory_error.call1(py, (text,)),
         // This one is also made while an interrupted shutdown fails the futures in flight.
         Error::Stopped => return RpcError::new_err(error.to_string()),
@@ -101,9 +106,10 @@ impl From<Fault> for Failure {
 impl Failure {
     /// Describes and logs what `function` raised on `worker`.
     pub fn of(py: Python<'_>, error: PyErr, kind: FaultKind, worker: &str, function: &str) -> Self {
+        let given_code = code_of(py, &error).filter(|_| kind == FaultKind::Handler);
         let described = hooks(py).describe_error.call1(py, (error.into_value(py), worker, function));
         match described.and_then(|described| described.extract::<(String, Py<PyBytes>)>(py)) {
-            Ok((text, pickle)) => Self { fault: Fault::new(kind, text), pickle: Some(pickle) },
+            Ok((text, pickle)) => Self { fault: Fault { given_code, ..Fault::new(kind, text) }, pickle: Some(pickle) },
             Err(other) if is_shortage(py, &other) => {
                 let text = format!("{worker} has no memory to send the exception that {function} raised");
                 Fault::new(FaultKind::Memory, text).into()
@@ -129,6 +135,17 @@ impl Failure {
     }
 }
 
+/// The code of a `CallFailedError`. One of farcall's own tells of a call that the function has made, and is not passed on.
+fn code_of(py: Python<'_>, error: &PyErr) -> Option<Box<str>> {
+    if !error.is_instance(py, hooks(py).failed_error.bind(py)) {
+        return None;
+    }
+    let code =
+        error.value(py).getattr("code").and_then(|code| code.get_item(PySlice::new(py, 0, LONGEST_QUOTE as isize, 1)));
+    let code: String = code.and_then(|code| code.extract()).ok()?;
+    (!codes::OWN.contains(&code.as_str())).then(|| code.into())
+}
+
 /// The exception that a fault and its pickle stand for, to raise on `worker`.
 pub fn rebuild(py: Python<'_>, fault: &Fault, pickle: &[u8], worker: &str) -> PyErr {
     let make = || {
@@ -136,8 +153,11 @@ pub fn rebuild(py: Python<'_>, fault: &Fault, pickle: &[u8], worker: &str) -> Py
         match fault.kind {
             FaultKind::Memory => hooks(py).memory_error.call1(py, (description,)),
             FaultKind::Timeout if pickle.is_empty() => hooks(py).timeout_error.call1(py, (description,)),
-            FaultKind::Agent | FaultKind::Lost(_) if pickle.is_empty() => {
+            FaultKind::Agent | FaultKind::Lost(_) | FaultKind::Refused(_) if pickle.is_empty() => {
                 py.get_type::<RpcError>().call1((description,)).map(Bound::unbind)
+            }
+            _ if pickle.is_empty() && fault.code().is_some() => {
+                hooks(py).failed_error.call1(py, (description, fault.code()))
             }
             _ => hooks(py).remote_error.call1(py, (description, fallible::bytes(py, pickle)?)),
         }

@@ -21,6 +21,9 @@ impl Flag {
 pub struct Hooks {
     pub tensor_type: Py<PyType>,
     pub plain_dtypes: Py<PyFrozenSet>,
+    pub float8_codes: Py<PyDict>,
+    pub float8_dtypes: Py<PyDict>,
+    pub simplify: Py<PyAny>,
     pub strided: Py<PyAny>,
     pub to_dlpack: Py<PyAny>,
     pub from_dlpack: Py<PyAny>,
@@ -87,6 +90,7 @@ pub struct Hooks {
     pub remote_error: Py<PyAny>,
     pub unpickling_error: Py<PyAny>,
     pub lost_error: Py<PyAny>,
+    pub failed_error: Py<PyAny>,
     pub timeout_error: Py<PyAny>,
     pub cancelled_error: Py<PyAny>,
     pub memory_error_type: Py<PyType>,

@@ -9,6 +9,7 @@ mod channel;
 mod cuda_streams;
 mod devices;
 mod errors;
+mod exit;
 mod fallible;
 mod hooks;
 mod interpreter;
@@ -38,12 +39,13 @@ mod _native {
         channel::{own_stream, wait_until},
         devices::{check_device_maps, declare_devices, link_to},
         errors::RpcError,
+        exit::PyExit,
         hooks::connect,
         interpreter::leak,
         log::flush_log,
         promise::{Promise, wait_all},
         reference::Reference,
-        runtime::PyResponder,
+        runtime::{PyCall, PyResponder, threads_call},
         settings::{check_rank, is_loopback_only, launcher_hosts_store, parse_host},
         settings::{rank_and_world_size_from_env, rank_from_env, store_address_from_env},
         share::{copy_bytes, fetch_spans},

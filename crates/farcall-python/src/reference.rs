@@ -92,7 +92,7 @@ impl Reference {
         self.handle().check().or_raise(py)?;
         match self.creation.as_ref().and_then(|creation| creation.error()) {
             None => Ok(()),
-            Some(error @ (Error::Lost(_) | Error::Memory(_))) => Err(exception(py, error)),
+            Some(error @ (Error::Lost { .. } | Error::Memory(_))) => Err(exception(py, error)),
             Some(error) => {
                 let text = format!("RRef creation via rpc.remote() failed: {error}");
                 Err(if matches!(error, Error::CallTimeout { .. }) {

@@ -1,6 +1,7 @@
 //! Runs the requests that come to a Python worker.
 
 mod answer;
+mod call;
 mod generator;
 mod invocation;
 mod responder;
@@ -21,6 +22,7 @@ use crate::interpreter;
 use crate::log::flush_stranded;
 use crate::profiler::{Range, title};
 use answer::Answer;
+pub use call::{PyCall, threads_call};
 pub use responder::PyResponder;
 
 pub struct PyRuntime;

@@ -14,7 +14,7 @@ use farcall::backend::Native;
 use farcall::half::{bf16, f16};
 use farcall::num_complex::Complex;
 use farcall::store::{Store, TcpStore};
-use farcall::{BoxError, Builder, DType, Element, Event, RRef, Tensor, Worker};
+use farcall::{BoxError, Builder, DType, Element, Event, Failure, RRef, Tensor, Worker};
 use serde::{Deserialize, Serialize};
 
 /// Whatever Python can send.
@@ -30,6 +30,12 @@ enum Value {
     Reference(RRef<Value>),
     List(Vec<Value>),
     Map(BTreeMap<String, Value>),
+}
+
+#[derive(Deserialize)]
+struct Point {
+    x: f64,
+    y: f64,
 }
 
 #[derive(Serialize)]
@@ -107,6 +113,23 @@ fn serve(transport: &str, dynamic: bool) -> Result<(), BoxError> {
                 thread::park();
             }
         })
+        .try_function("fail_with", |_, (code,): (String,)| Err::<(), _>(Failure::new(code, "no luck")))
+        .function("code", |context, (to, function, argument): (String, String, Value)| {
+            let outcome = context.worker().call::<Value>(&to, &function, (argument,));
+            Ok(outcome.err().and_then(|error| error.code().map(str::to_owned)))
+        })
+        .function("bytes", |_, (tensor,): (Tensor,)| Ok((tensor.dtype().to_string(), tensor.to_bytes()?)))
+        .function("scale", |_, (Point { x, y }, factor): (Point, Option<f64>)| {
+            Ok([x, y].map(|z| z * factor.unwrap_or(1.0)))
+        })
+        .stream("repeat", |_, (value, count): (Value, usize)| Ok(std::iter::repeat_n(value, count).map(Ok)))
+        .async_function("read", |context, (to, function, argument): (String, String, Value)| async move {
+            let (mut items, mut read) = (context.worker().stream(&to, &function, (argument,)), Vec::new());
+            while let Some(item) = items.next().await {
+                read.push(shown(item)?);
+            }
+            Ok(read)
+        })
         .function("call", |context, (to, function, argument): (String, String, Value)| {
             shown(context.worker().call(&to, &function, (argument,)))
         })
@@ -142,7 +165,7 @@ fn serve(transport: &str, dynamic: bool) -> Result<(), BoxError> {
 }
 
 fn ring() -> Result<(), BoxError> {
-    let worker: Worker = Builder::from_env(|rank| format!("rust{rank}"))?
+    let worker = Worker::from_env(|rank| format!("rust{rank}"))?
         .function("name", |context, ()| Ok(context.worker().me().name().to_owned()))
         .join(Native::from_env()?)?;
     let next = (worker.me().rank() + 1) % worker.members().len() as u32;

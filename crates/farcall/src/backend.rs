@@ -5,6 +5,7 @@
 
 mod native;
 
+use std::fmt;
 use std::sync::Arc;
 
 use farcall_agent::{Agent, Config, Runtime};
@@ -54,5 +55,17 @@ impl Startup {
         }
         let (agent, inlet) = Agent::carried(self.config, self.runtime, names, Arc::new(carrier)).map_err(convert)?;
         Ok((Started(agent), inlet))
+    }
+}
+
+impl fmt::Debug for Startup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Startup").field("name", &self.name()).field("rank", &self.rank()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Started {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Started").field(&self.0.card().name).finish()
     }
 }

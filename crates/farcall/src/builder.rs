@@ -1,17 +1,21 @@
 //! Setting a worker up.
 
+use std::fmt;
+use std::marker::PhantomData;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farcall_agent::{Config, Settings, Variables};
+use farcall_agent::{Agent, Config, Settings, Variables};
 use farcall_link::channel::{AnyChannel, Channel, PeerChannel};
+use futures_core::Stream;
 use serde::Serialize;
 
 use crate::backend::{Backend, Startup};
 use crate::codec::{Codec, MessagePack};
 use crate::error::convert;
-use crate::handlers::Handlers;
-use crate::{BoxError, Context, Error, Parameters, Worker};
+use crate::serving::{Function, Functions, Server, Spawner};
+use crate::{BoxError, Context, Error, Parameters, Worker, joining};
 
 /// A worker that has not joined its group. Mistakes in it are reported by [`join`](Self::join).
 ///
@@ -20,18 +24,30 @@ use crate::{BoxError, Context, Error, Parameters, Worker};
 pub struct Builder<C = MessagePack> {
     config: Result<Config, Error>,
     channel_order: Option<Vec<String>>,
-    handlers: Handlers<C>,
+    functions: Functions,
+    spawner: Option<Spawner>,
+    codec: PhantomData<fn() -> C>,
 }
 
 impl<C: Codec> Builder<C> {
     /// As [`Worker::builder`], for any codec: `Builder::<Json>::new("w0", 0)`.
     pub fn new(name: impl Into<String>, rank: u32) -> Self {
-        let config = Settings::from_env().map(|settings| Config::new(name.into(), rank, None, settings));
-        Self { config: config.map_err(convert), channel_order: None, handlers: Handlers::new() }
+        Self::with(|settings| Config::new(name.into(), rank, None, settings))
+    }
+
+    /// A client, which uses a group without being a member: it makes calls, but serves none and owns no values. No
+    /// barrier or shutdown waits for it, and it needs no name, rank or open port.
+    pub fn client() -> Self {
+        Self::with(Config::of_client)
+    }
+
+    fn with(config: impl FnOnce(Settings) -> Config) -> Self {
+        let config = Settings::from_env().map(config).map_err(convert);
+        Self { config, channel_order: None, functions: Functions::default(), spawner: None, codec: PhantomData }
     }
 
     /// A worker with the `RANK` and `WORLD_SIZE` that a launcher such as torchrun has set. `name` gives
-    /// the name of a rank.
+    /// the name of a rank. This needs the codec to be named somewhere, and [`Worker::from_env`] does not.
     ///
     /// ```no_run
     /// use farcall::backend::Native;
@@ -66,14 +82,121 @@ impl<C: Codec> Builder<C> {
         self.set(|config| config.timeout = timeout.into())
     }
 
+    /// Drops the queued calls that have timed out, or whose caller is gone. Otherwise they run.
+    pub fn drop_abandoned_calls(self, drops: bool) -> Self {
+        self.set(|config| config.drops_abandoned_calls = drops)
+    }
+
+    /// Has an executor run the asynchronous functions and streams. Otherwise farcall's threads poll them, which does
+    /// not suit the futures that need their runtime around them, as tokio's timers and sockets do.
+    ///
+    /// ```
+    /// # use farcall::Worker;
+    /// let runtime = tokio::runtime::Runtime::new()?;
+    /// let handle = runtime.handle().clone();
+    /// let builder = Worker::builder("server", 0).spawner(move |task| _ = handle.spawn(task));
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    pub fn spawner(self, spawn: impl Fn(Pin<Box<dyn Future<Output = ()> + Send>>) + Send + Sync + 'static) -> Self {
+        Self { spawner: Some(Box::new(spawn)), ..self }
+    }
+
     /// Offers a function. It takes its arguments as a tuple, and runs on one of farcall's threads, where
     /// it may block. An error that it returns, or a panic, reaches the caller as [`Error::Function`].
     pub fn function<P: Parameters, R: Serialize + Send + Sync + 'static>(
-        mut self,
+        self,
         name: &str,
         function: impl Fn(&Context<C>, P) -> Result<R, BoxError> + Send + Sync + 'static,
     ) -> Self {
-        if !self.handlers.add(name, function) {
+        self.try_function(name, function)
+    }
+
+    /// As [`function`](Self::function), for one with an error type of its own, such as `anyhow::Error` or a
+    /// [`Failure`](crate::Failure).
+    pub fn try_function<P: Parameters, R: Serialize + Send + Sync + 'static, E: Into<BoxError>>(
+        self,
+        name: &str,
+        function: impl Fn(&Context<C>, P) -> Result<R, E> + Send + Sync + 'static,
+    ) -> Self {
+        self.add(name, Function::plain(function))
+    }
+
+    /// Offers an asynchronous function, which holds no thread while it waits. It runs on the
+    /// [executor](Self::spawner), and its future is dropped if the caller cancels the call.
+    ///
+    /// ```
+    /// # use farcall::{Worker, backend::Native};
+    /// # let folder = tempfile::tempdir()?;
+    /// let worker = Worker::builder("w0", 0)
+    ///     .function("square", |_, (x,): (u32,)| Ok(x * x))
+    ///     .async_function("fourth", |context, (x,): (u32,)| async move {
+    ///         let square: u32 = context.worker().call_when_ready("w0", "square", (x,)).await?;
+    ///         Ok(square * square)
+    ///     })
+    ///     .join(Native::directory(folder.path()).listen("127.0.0.1"))?;
+    ///
+    /// assert_eq!(worker.call::<u32>("w0", "fourth", (3,))?, 81);
+    /// # Ok::<(), farcall::BoxError>(())
+    /// ```
+    pub fn async_function<P, R, F>(
+        self,
+        name: &str,
+        function: impl Fn(Context<C>, P) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        P: Parameters + Send + 'static,
+        R: Serialize + Send + Sync + 'static,
+        F: Future<Output = Result<R, BoxError>> + Send + 'static,
+    {
+        self.try_async_function(name, function)
+    }
+
+    /// As [`async_function`](Self::async_function), for one with an error type of its own.
+    pub fn try_async_function<P, R, E, F>(
+        self,
+        name: &str,
+        function: impl Fn(Context<C>, P) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        P: Parameters + Send + 'static,
+        R: Serialize + Send + Sync + 'static,
+        E: Into<BoxError>,
+        F: Future<Output = Result<R, E>> + Send + 'static,
+    {
+        self.add(name, Function::asynchronous(function))
+    }
+
+    /// Offers a function whose [items](crate::Items) are read as they are made. The iterator may block. It is asked
+    /// only while its reader has room, and is dropped at its first error or when the stream closes.
+    pub fn stream<P, T, I>(
+        self,
+        name: &str,
+        function: impl Fn(&Context<C>, P) -> Result<I, BoxError> + Send + Sync + 'static,
+    ) -> Self
+    where
+        P: Parameters,
+        T: Serialize,
+        I: IntoIterator<Item = Result<T, BoxError>, IntoIter: Send + 'static>,
+    {
+        self.add(name, Function::stream(function))
+    }
+
+    /// As [`stream`](Self::stream), for a `futures` stream. It runs on the [executor](Self::spawner).
+    pub fn async_stream<P, T, S>(
+        self,
+        name: &str,
+        function: impl Fn(Context<C>, P) -> S + Send + Sync + 'static,
+    ) -> Self
+    where
+        P: Parameters + Send + 'static,
+        T: Serialize,
+        S: Stream<Item = Result<T, BoxError>> + Send + 'static,
+    {
+        self.add(name, Function::async_stream(function))
+    }
+
+    fn add(mut self, name: &str, function: Function) -> Self {
+        if self.functions.insert(name.to_owned(), Arc::new(function)).is_some() {
             self.config = self.config.and(Err(Error::Start(format!("two functions are named {name:?}"))));
         }
         self
@@ -105,13 +228,29 @@ impl<C: Codec> Builder<C> {
 
     /// Starts the worker, and blocks until it has joined its group.
     pub fn join(self, backend: impl Backend) -> Result<Worker<C>, Error> {
+        self.start(backend).map(Self::serve)
+    }
+
+    /// As [`join`](Self::join), on any executor. Dropping the future gives up the join, and the worker serves no call.
+    pub async fn join_async(self, backend: impl Backend + Send + 'static) -> Result<Worker<C>, Error> {
+        joining::on_own_thread(move || self.start(backend)).await.map(Self::serve)
+    }
+
+    fn start(self, backend: impl Backend) -> Result<Arc<Agent>, Error> {
         let mut config = self.config?;
         if let Some(names) = &self.channel_order {
             config.channels.select(names).map_err(|error| Error::Start(format!("cannot choose channels: {error}")))?;
         }
-        let agent = backend.start(Startup { config, runtime: Arc::new(self.handlers) })?.0;
+        if config.is_client() && (config.size.is_some() || !self.functions.is_empty()) {
+            return Err(Error::Start("a client has no functions and no world size. Join as a member".into()));
+        }
+        let runtime = Arc::new(Server::new(self.functions, self.spawner));
+        Ok(backend.start(Startup { config, runtime })?.0)
+    }
+
+    fn serve(agent: Arc<Agent>) -> Worker<C> {
         agent.serve();
-        Ok(Worker::new(agent))
+        Worker::new(agent)
     }
 
     fn set(mut self, change: impl FnOnce(&mut Config)) -> Self {
@@ -119,5 +258,15 @@ impl<C: Codec> Builder<C> {
             change(config);
         }
         self
+    }
+}
+
+impl<C> fmt::Debug for Builder<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.config.as_ref().map(|config| &config.name);
+        f.debug_struct("Builder")
+            .field("name", &name)
+            .field("functions", &self.functions.keys())
+            .finish_non_exhaustive()
     }
 }

@@ -5,7 +5,8 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::BoxError;
-use crate::memory::{Appender, deserialize_metered};
+use crate::error::abridged;
+use crate::memory::{Appender, Asking, deserialize_metered, is_shortage};
 
 /// A body of at most this many bytes is decoded without checks for room.
 const SMALL: usize = 16 << 10;
@@ -58,9 +59,21 @@ impl Codec for MessagePack {
             skipper.set_max_depth(DEPTH + 1);
             <IgnoredAny as serde::Deserialize>::deserialize(&mut skipper)?;
         }
-        if bytes.len() > SMALL {
-            return deserialize_metered(&mut rmp_serde::Deserializer::from_read_ref(bytes));
-        }
-        Ok(rmp_serde::from_slice(bytes)?)
+        let metered = |asking| deserialize_metered(&mut rmp_serde::Deserializer::from_read_ref(bytes), asking);
+        let outcome = match bytes.len() > SMALL {
+            true => metered(Asking::AsTheValueDoes),
+            false => rmp_serde::from_slice(bytes).map_err(BoxError::from),
+        };
+        outcome.map_err(|error| match is_shortage(&*error) {
+            true => error,
+            false => in_users_terms(metered(Asking::ForWhateverIsThere).err().unwrap_or(error)),
+        })
     }
+}
+
+/// serde calls MessagePack's extension values newtype structs.
+fn in_users_terms(error: BoxError) -> BoxError {
+    const EXTENSION: &str = "invalid type: newtype struct";
+    let text = abridged(&error);
+    if text.contains(EXTENSION) { text.replace(EXTENSION, "invalid type: tensor or reference").into() } else { error }
 }

@@ -1,6 +1,7 @@
 //! The members of a group.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use farcall_agent::{Agent, Change};
@@ -20,9 +21,15 @@ impl Member {
         &self.0.name
     }
 
-    /// The worker's rank.
+    /// The worker's rank. A client has none, and gives a number that no member can have.
     pub fn rank(&self) -> u32 {
         self.0.id.rank
+    }
+}
+
+impl Hash for Member {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.0.id.hash(hasher);
     }
 }
 

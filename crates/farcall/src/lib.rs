@@ -29,30 +29,41 @@
 //! # Ok::<(), farcall::BoxError>(())
 //! ```
 //!
-//! farcall brings its own threads and needs no async runtime. It logs through `tracing`.
+//! farcall brings its own threads and needs no async runtime. Its futures and streams work on any executor. It logs
+//! through `tracing`, with a span for each call that it serves.
 //!
 //! Another crate can add a [`backend`], a [`transport`], a [`channel`], a [`store`] or a [`codec`].
 
+#![warn(missing_debug_implementations)]
+
 mod arguments;
+mod arrival;
 pub mod backend;
 mod builder;
 pub mod codec;
+mod context;
 mod error;
+mod failure;
 mod group;
-mod handlers;
+mod items;
+mod joining;
+mod leaving;
 mod memory;
 mod message;
 mod pending;
 mod rref;
+mod serving;
 pub mod store;
 mod tensor;
 mod worker;
 
 pub use arguments::{Arguments, Parameters};
 pub use builder::Builder;
+pub use context::Context;
 pub use error::{BoxError, Error};
+pub use failure::Failure;
 pub use group::{Event, Member, Target};
-pub use handlers::Context;
+pub use items::Items;
 pub use pending::Pending;
 pub use rref::RRef;
 pub use tensor::{DType, Element, Tensor};

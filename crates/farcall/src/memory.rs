@@ -6,7 +6,8 @@ use std::collections::TryReserveError;
 use std::hint::black_box;
 use std::io;
 
-pub(crate) use metered::deserialize_metered;
+use crate::error::chain;
+pub(crate) use metered::{Asking, deserialize_metered};
 
 /// Checks that `size` bytes could be had now, ahead of code that cannot take a refusal.
 fn check_room(size: usize) -> Result<(), TryReserveError> {
@@ -26,7 +27,7 @@ pub(crate) fn check_room_for_tables(entries: usize) -> Result<(), TryReserveErro
 
 /// Whether an error, or one of its sources, says that an allocation was refused.
 pub(crate) fn is_shortage(error: &(dyn std::error::Error + 'static)) -> bool {
-    std::iter::successors(Some(error), |error| error.source()).any(|error| {
+    chain(error).any(|error| {
         let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
         kind == Some(io::ErrorKind::OutOfMemory) || error.is::<TryReserveError>()
     })

@@ -8,14 +8,15 @@ use std::fmt;
 use std::sync::Arc;
 
 use farcall_agent::{Incoming, Outgoing, Ref};
+use farcall_link::Part;
 use farcall_link::channel::Arrival;
 use farcall_proto::envelope::Format;
 use serde::de::{self, DeserializeOwned, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
 
 use crate::codec::Codec;
-use crate::error::convert;
-use crate::memory::check_room_for_tables;
+use crate::error::{abridged, convert};
+use crate::memory::{check_room_for_tables, is_shortage};
 use crate::{Error, Tensor, tensor};
 
 #[derive(Default)]
@@ -61,12 +62,23 @@ impl Encoded {
         Ok(Self { body, attachments })
     }
 
+    /// A message that reads the body in place.
     pub fn outgoing(&self) -> Outgoing<'_> {
-        let Attachments { tensors, refs, .. } = &self.attachments;
-        let mut message =
-            Outgoing { format: Format::Packed, body: self.body[..].into(), refs: refs.clone(), ..Outgoing::default() };
-        if !tensors.is_empty() {
-            tensor::attach(tensors, &mut message);
+        self.attachments.message(self.body[..].into(), self.attachments.refs.clone())
+    }
+
+    /// A message that can wait in a queue without being copied.
+    pub fn into_outgoing(mut self) -> Outgoing<'static> {
+        let refs = std::mem::take(&mut self.attachments.refs);
+        self.attachments.message(Part::owned(self.body), refs)
+    }
+}
+
+impl Attachments {
+    fn message<'a>(&self, body: Part<'a>, refs: Vec<Ref>) -> Outgoing<'a> {
+        let mut message = Outgoing { format: Format::Packed, body, refs, ..Outgoing::default() };
+        if !self.tensors.is_empty() {
+            tensor::attach(&self.tensors, &mut message);
         }
         message
     }
@@ -100,8 +112,26 @@ impl Received {
         Ok(Self { body: message.body, attachments })
     }
 
-    pub fn decode<C: Codec, T: DeserializeOwned>(mut self) -> Result<T, Error> {
-        with_attachments(&mut self.attachments, || C::decode(&self.body)).map_err(Error::of_codec)
+    /// Keeping track of fields is slow. So only after a failure is the body read again as a `Located`, for its error.
+    pub fn decode<C: Codec, T: DeserializeOwned, Located: DeserializeOwned>(mut self) -> Result<T, Error> {
+        with_attachments(&mut self.attachments, || {
+            C::decode(&self.body).map_err(|error| match is_shortage(&*error) {
+                true => Error::no_memory(),
+                false => Error::of_codec(C::decode::<Located>(&self.body).err().unwrap_or(error)),
+            })
+        })
+    }
+}
+
+/// A `T` whose error says in which field or element it arose.
+pub(crate) struct Located<T>(pub T);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Located<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        serde_path_to_error::deserialize(deserializer).map(Self).map_err(|error| match error.path().iter().len() {
+            0 => error.into_inner(),
+            _ => de::Error::custom(format_args!("at {}: {}", abridged(error.path()), error.inner())),
+        })
     }
 }
 

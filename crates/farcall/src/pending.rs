@@ -1,23 +1,22 @@
 //! Calls in flight.
 
-use std::any::type_name;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, ready};
 
-use farcall_agent::{Agent, Call, Notify, Reply};
-use parking_lot::Mutex;
+use farcall_agent::{Agent, Call};
 use serde::de::DeserializeOwned;
 
 use crate::Error;
+use crate::arrival::{Arrival, decode, receive, result_of};
 use crate::codec::Codec;
 use crate::error::convert;
 use crate::message::Received;
 
 /// A call that has been sent. Await it on any executor, or [`wait`](Self::wait) for it.
 ///
-/// The call goes on if this is dropped.
+/// The call goes on if this is dropped, unless it is made to [cancel then](Self::cancel_on_drop).
 ///
 /// ```
 /// # use farcall::{Worker, backend::Native};
@@ -32,43 +31,21 @@ use crate::message::Received;
 /// ```
 #[must_use = "the call goes on, but its result and its error are lost"]
 pub struct Pending<R> {
+    flight: Flight,
+    decode: fn(Received) -> Result<R, Error>,
+}
+
+struct Flight {
     agent: Arc<Agent>,
     stage: Stage,
-    decode: fn(Received) -> Result<R, Error>,
+    cancels_on_drop: bool,
 }
 
 enum Stage {
     Sent(Arc<Call>),
-    /// The reply has come, but not all of its tensors or confirmations.
     Arriving(Arc<Arrival>),
     Failed(Error),
     Taken,
-}
-
-#[derive(Default)]
-struct Arrival {
-    received: Mutex<Option<Result<Received, Error>>>,
-    /// Set before `received` is looked at, and taken after that is set.
-    waker: Mutex<Option<Waker>>,
-    done: Notify,
-}
-
-/// Waits for whatever the reply still lacks.
-pub(crate) fn receive(agent: &Agent, reply: Result<Reply, farcall_agent::Error>) -> Result<Received, Error> {
-    match reply.map_err(convert)? {
-        Reply { fault: Some(fault), .. } => Err(convert(agent.error_of(fault))),
-        Reply { message, .. } => Received::new(message).map_err(|error| match error {
-            Error::Value(why) => Error::Value(format!("the result cannot be used: {why}")),
-            other => other,
-        }),
-    }
-}
-
-pub(crate) fn decode<C: Codec, R: DeserializeOwned>(result: Received) -> Result<R, Error> {
-    result.decode::<C, R>().map_err(|error| match error {
-        Error::Memory(why) => Error::Memory(format!("the caller cannot decode the result: {why}")),
-        why => Error::Value(format!("the result is not {}: {why}", type_name::<R>())),
-    })
 }
 
 impl<R> Pending<R> {
@@ -76,45 +53,37 @@ impl<R> Pending<R> {
     where
         R: DeserializeOwned,
     {
-        Self { agent, stage: call.map_or_else(Stage::Failed, Stage::Sent), decode: decode::<C, R> }
+        let stage = call.map_or_else(Stage::Failed, Stage::Sent);
+        Self { flight: Flight { agent, stage, cancels_on_drop: false }, decode: decode::<C, R> }
     }
 
     /// Blocks until the call ends. Inside a function, prefer this to an executor's `block_on`: it lets
     /// another function run meanwhile.
-    pub fn wait(self) -> Result<R, Error> {
-        let agent = &self.agent;
-        let received = match self.stage {
+    pub fn wait(mut self) -> Result<R, Error> {
+        let Flight { agent, stage, .. } = &mut self.flight;
+        let received = match std::mem::replace(stage, Stage::Taken) {
             Stage::Sent(call) => {
                 agent.await_call(&call, None).map_err(convert)?;
-                receive(agent, call.take().expect("the call has ended"))
+                result_of(agent, call.take().expect("the call has ended")).and_then(receive)
             }
-            Stage::Arriving(arrival) => {
-                agent.wait(&arrival.done, None, "a result", || arrival.received.lock().take()).map_err(convert)?
-            }
+            Stage::Arriving(arrival) => arrival.wait(agent),
             Stage::Failed(error) => Err(error),
             Stage::Taken => panic!("the call's result has been taken"),
         };
         received.and_then(self.decode)
     }
 
-    /// Ends the call with [`Error::Cancelled`], unless it has ended. The callee drops it if the function
-    /// has not started. Returns whether the call was in flight.
+    /// Ends the call with [`Error::Cancelled`], unless it has ended. The callee drops it if the function has not
+    /// started or is asynchronous, and any other [can ask](crate::Context::is_cancelled). Returns whether the call was
+    /// in flight.
     pub fn cancel(&self) -> bool {
-        matches!(&self.stage, Stage::Sent(call) if self.agent.cancel(call))
+        matches!(&self.flight.stage, Stage::Sent(call) if self.flight.agent.cancel(call))
     }
 
-    /// An executor's thread must not wait, so one of the agent's does.
-    fn receive_elsewhere(&self, reply: Reply) -> Arc<Arrival> {
-        let arrival = Arc::new(Arrival::default());
-        let (agent, shared) = (self.agent.clone(), arrival.clone());
-        self.agent.spawn(move || {
-            let received = receive(&agent, Ok(reply));
-            *shared.received.lock() = Some(received);
-            let waker = shared.waker.lock().take();
-            waker.into_iter().for_each(Waker::wake);
-            shared.done.notify();
-        });
-        arrival
+    /// Makes dropping this [cancel](Self::cancel) the call, as suits the loser of a `select!` or a timeout.
+    pub fn cancel_on_drop(mut self) -> Self {
+        self.flight.cancels_on_drop = true;
+        self
     }
 }
 
@@ -122,30 +91,39 @@ impl<R> Future for Pending<R> {
     type Output = Result<R, Error>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let Flight { agent, stage, .. } = &mut self.flight;
         let received = loop {
-            match &self.stage {
-                Stage::Sent(call) => match call.take() {
-                    Some(Ok(reply)) if !reply.message.is_whole() => {
-                        self.stage = Stage::Arriving(self.receive_elsewhere(reply));
+            match stage {
+                Stage::Sent(call) => match call.take().map(|reply| result_of(agent, reply)) {
+                    Some(Ok(message)) if !message.is_whole() => {
+                        *stage = Stage::Arriving(Arrival::begin(agent, message))
                     }
-                    Some(reply) => break receive(&self.agent, reply),
+                    Some(message) => break message.and_then(receive),
                     None => {
                         let waker = context.waker().clone();
                         call.on_done(move || waker.wake());
                         return Poll::Pending;
                     }
                 },
-                Stage::Arriving(arrival) => {
-                    *arrival.waker.lock() = Some(context.waker().clone());
-                    let Some(received) = arrival.received.lock().take() else { return Poll::Pending };
-                    break received;
-                }
+                Stage::Arriving(arrival) => break ready!(arrival.poll(context)),
                 Stage::Failed(error) => break Err(error.clone()),
                 Stage::Taken => panic!("the call's result has been taken"),
             }
         };
-        self.stage = Stage::Taken;
+        *stage = Stage::Taken;
         Poll::Ready(received.and_then(self.decode))
+    }
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        // Nothing else bounds the calls that wait for room.
+        if let Stage::Sent(call) = &self.stage
+            && (self.cancels_on_drop || call.is_deferred())
+            && !self.agent.is_stopped()
+        {
+            self.agent.cancel(call);
+        }
     }
 }
 

@@ -107,6 +107,11 @@ impl Kept {
         Arc::new(Self { value: Arc::new(value), type_name: type_name::<T>(), encode })
     }
 
+    pub fn local<T: Send + Sync + 'static>(value: T) -> Value {
+        let encode = |_: &dyn Any| Err(Error::Value(format!("the {} was made with own_local", type_name::<T>())));
+        Arc::new(Self { value: Arc::new(value), type_name: type_name::<T>(), encode })
+    }
+
     pub fn of(value: Value) -> Arc<Self> {
         value
             .downcast()

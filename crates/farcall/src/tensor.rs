@@ -1,5 +1,6 @@
 //! Strided tensors in the host's memory.
 
+mod conversion;
 mod dtype;
 mod storage;
 
@@ -12,7 +13,7 @@ use farcall_link::Part;
 use farcall_link::channel::Block;
 use farcall_proto::layout::{self, View};
 use farcall_proto::tensor::{Descriptor, Device, Dims, span};
-use ndarray::{Array, ArrayViewD, ArrayViewMutD, Dimension, IxDyn, ShapeBuilder, ShapeError, StrideShape};
+use ndarray::{ArrayViewD, ArrayViewMutD, Dimension, IxDyn, ShapeBuilder, ShapeError, StrideShape};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::Error;
@@ -93,16 +94,7 @@ impl Tensor {
     /// ```
     pub fn view_mut<T: Element>(&mut self) -> Result<ArrayViewMutD<'_, T>, Error> {
         if self.view_in_place::<T>().is_none() {
-            let view = self.view::<T>()?;
-            // A peer's tensor may be expanded to any size, and a failed allocation would abort.
-            let mut elements = Vec::new();
-            let too_large = |_| Error::Value(format!("there is no memory for a copy of {self:?}"));
-            elements.try_reserve_exact(view.len()).map_err(too_large)?;
-            match view.as_slice() {
-                Some(slice) => elements.extend_from_slice(slice),
-                None => elements.extend(view.iter().copied()),
-            }
-            *self = Array::from_shape_vec(self.shape.clone(), elements).map_err(invalid_shape)?.into();
+            *self = self.copy::<T>()?.into();
         }
         self.view_in_place().ok_or_else(invalid_elements::<T>)
     }
@@ -186,17 +178,13 @@ fn invalid_shape(error: ShapeError) -> Error {
     Error::Value(format!("ndarray cannot view the tensor: {error}"))
 }
 
-/// Takes over the array's memory. Only an array with a negative stride, which torch lacks, is copied.
-impl<T: Element, D: Dimension> From<Array<T, D>> for Tensor {
-    fn from(mut array: Array<T, D>) -> Self {
-        if array.shape().iter().zip(array.strides()).any(|(size, stride)| *size > 1 && *stride < 0) {
-            array = array.as_standard_layout().into_owned();
-        }
-        let (shape, mut strides) = (IxDyn(array.shape()), IxDyn::zeros(array.ndim()));
-        strides.slice_mut().iter_mut().zip(array.strides()).for_each(|(step, stride)| *step = stride.unsigned_abs());
-        let (elements, offset) = array.into_raw_vec_and_offset();
-        let (storage, offset) = (Storage::Owned(Box::new(elements)), offset.unwrap_or(0) * size_of::<T>());
-        Self { storage: Arc::new(storage), dtype: T::DTYPE, offset, shape, strides }
+/// Tensors are equal if their dtypes, shapes and elements are, whatever their strides. As in ndarray, a NaN equals
+/// nothing. 8-bit floats are compared by their bits.
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        let have_equal_bytes = || matches!((self.byte_view(), other.byte_view()), (Ok(own), Ok(other)) if own == other);
+        (self.dtype, self.shape()) == (other.dtype, other.shape())
+            && dtype::have_equal_elements(self, other).unwrap_or_else(have_equal_bytes)
     }
 }
 
@@ -218,8 +206,8 @@ impl<'de> Deserialize<'de> for Tensor {
     }
 }
 
-/// Adds the tensors' descriptors to a message, and blocks that read their memory in place.
-pub(crate) fn attach<'a>(tensors: &'a [Tensor], message: &mut Outgoing<'a>) {
+/// Adds the tensors' descriptors to a message, and blocks that share their memory.
+pub(crate) fn attach(tensors: &[Tensor], message: &mut Outgoing<'_>) {
     // Each storage is a space of its own, in which an address is an offset.
     let view = |tensor: &Tensor| View {
         space: Arc::as_ptr(&tensor.storage).addr() as u64,
@@ -233,9 +221,12 @@ pub(crate) fn attach<'a>(tensors: &'a [Tensor], message: &mut Outgoing<'a>) {
     message.blocks.extend(plan.blocks.into_iter().map(|layout::Block { view, start, runs }| {
         let size = runs.size();
         let extent = if size == 0 { 0 } else { runs.offset(runs.count() - 1) + runs.length };
-        let bytes: &'a [u8] = &tensors[view].storage.bytes()[start as usize..][..extent as usize];
-        // SAFETY: no step is negative, so the last run ends last, and `bytes` holds every run for `'a`.
-        (Block::Host(unsafe { Part::from_raw(bytes.as_ptr(), runs) }), Device::CPU, size)
+        let storage = &tensors[view].storage;
+        let bytes = &storage.bytes()[start as usize..][..extent as usize];
+        // SAFETY: no step is negative, so the last run ends last, and `bytes` holds every run. A storage that is shared
+        // neither moves nor changes.
+        let part = unsafe { Part::from_raw(bytes.as_ptr(), runs).kept_by(storage.clone()) };
+        (Block::Host(part), Device::CPU, size)
     }));
     let placed = tensors.iter().zip(views).zip(plan.placements);
     message.tensors.extend(placed.map(|((tensor, view), placement)| Descriptor {

@@ -11,17 +11,18 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::arguments::List;
+use crate::arrival::{decode, receive, result_of};
+use crate::backend::Backend;
 use crate::codec::{Codec, MessagePack};
 use crate::error::convert;
 use crate::message::Encoded;
-use crate::pending::{decode, receive};
 use crate::rref::Kept;
-use crate::{Arguments, Builder, Error, Event, Member, Pending, RRef, Target};
+use crate::{Arguments, Builder, Error, Event, Items, Member, Pending, RRef, Target};
 
 /// How long [`Worker::watch`] waits for links. Dialing goes on after it.
 const LINKING: Duration = Duration::from_secs(10);
 
-/// A member of a group. Clones are cheap, and are the same worker.
+/// A member of a group, or a client of one. Clones are cheap, and are the same worker.
 ///
 /// It serves until it is [shut down](Self::shutdown) or its process ends, whether or not it is dropped.
 /// A function runs at most once, and calls from one thread to one worker start in the order issued.
@@ -35,6 +36,29 @@ impl Worker {
     /// Starts building a worker. Its name and its rank must each be unique in the group.
     pub fn builder(name: impl Into<String>, rank: u32) -> Builder {
         Builder::new(name, rank)
+    }
+
+    /// As [`Builder::from_env`] with the default codec, which needs no type to be named.
+    ///
+    /// ```no_run
+    /// use farcall::Worker;
+    /// use farcall::backend::Native;
+    ///
+    /// Worker::from_env(|rank| format!("w{rank}"))?.join(Native::from_env()?)?.shutdown()?;
+    /// # Ok::<(), farcall::Error>(())
+    /// ```
+    pub fn from_env(name: impl FnOnce(u32) -> String) -> Result<Builder, Error> {
+        Builder::from_env(name)
+    }
+
+    /// Starts building a [client](Builder::client) with the default codec.
+    pub fn client() -> Builder {
+        Builder::client()
+    }
+
+    /// Blocks until this is a [client](Builder::client) of a group. `Worker::client().join_async(backend)` can be awaited.
+    pub fn connect(backend: impl Backend) -> Result<Self, Error> {
+        Self::client().join(backend)
     }
 }
 
@@ -69,11 +93,11 @@ impl<C: Codec> Worker<C> {
         arguments: impl Arguments,
     ) -> Result<R, Error> {
         let reply = self.send(to.into(), Op::Call, function, arguments, |call| Ok(self.agent.call(call)))?;
-        decode::<C, R>(receive(&self.agent, reply)?)
+        decode::<C, R>(receive(result_of(&self.agent, reply)?)?)
     }
 
-    /// Sends a call, and returns without its result. It blocks only while the link takes a large message
-    /// promptly, or while the [queue](crate::backend::Native::queue_limit) to the callee is full.
+    /// Sends a call, and returns without its result. It blocks only while the
+    /// [queue](crate::backend::Native::queue_limit) to the callee is full. Its tensors are shared with the queue, not copied.
     pub fn call_async<'t, R: DeserializeOwned>(
         &self,
         to: impl Into<Target<'t>>,
@@ -82,6 +106,30 @@ impl<C: Codec> Worker<C> {
     ) -> Pending<R> {
         let call = self.send(to.into(), Op::Call, function, arguments, |call| self.agent.start(call));
         Pending::new::<C>(self.agent.clone(), call)
+    }
+
+    /// As [`call_async`](Self::call_async), but while the queue is full the call waits in place of this thread, within
+    /// its timeout. Such calls to one worker are sent in order, and one that is dropped while it waits is never sent.
+    pub fn call_when_ready<'t, R: DeserializeOwned>(
+        &self,
+        to: impl Into<Target<'t>>,
+        function: &str,
+        arguments: impl Arguments,
+    ) -> Pending<R> {
+        let call = self.send(to.into(), Op::Call, function, arguments, |call| self.agent.start_when_ready(call));
+        Pending::new::<C>(self.agent.clone(), call)
+    }
+
+    /// Opens a stream: of a Rust function that was offered as one, or of a Python generator. It does not block.
+    pub fn stream<'t, T: DeserializeOwned>(
+        &self,
+        to: impl Into<Target<'t>>,
+        function: &str,
+        arguments: impl Arguments,
+    ) -> Items<T> {
+        let call = self.send(to.into(), Op::Stream, function, arguments, |call| self.agent.start_when_ready(call));
+        let timeout = self.timeout.filter(|timeout| !timeout.is_zero());
+        Items::new::<C>(call.map(|call| self.agent.read(call, timeout)))
     }
 
     /// Sends a call whose result stays on the callee, and returns a reference to it at once. If the
@@ -99,6 +147,12 @@ impl<C: Codec> Worker<C> {
     /// Makes this worker the owner of `value`, so that others can hold references to it.
     pub fn own<T: Serialize + Send + Sync + 'static>(&self, value: T) -> Result<RRef<T>, Error> {
         self.agent.own(Kept::value::<C, T>(value)).map(RRef::new).map_err(convert)
+    }
+
+    /// As [`own`](Self::own), for a value that never travels, such as an open file. Its references do, and this worker's
+    /// functions reach it by [`RRef::local`]. A fetch of it fails.
+    pub fn own_local<T: Send + Sync + 'static>(&self, value: T) -> Result<RRef<T>, Error> {
+        self.agent.own(Kept::local(value)).map(RRef::new).map_err(convert)
     }
 
     /// Takes a snapshot of `value`, which each host holds once however many of its workers [`fetch`](Self::fetch) it.
@@ -125,7 +179,8 @@ impl<C: Codec> Worker<C> {
 
     /// Blocks until it has a copy of a reference's value.
     pub fn fetch<T: DeserializeOwned>(&self, reference: &RRef<T>) -> Result<T, Error> {
-        decode::<C, T>(receive(&self.agent, self.agent.call(self.fetching(reference)?))?)
+        let reply = self.agent.call(self.fetching(reference)?);
+        decode::<C, T>(receive(result_of(&self.agent, reply)?)?)
     }
 
     /// Asks for a copy of a reference's value, and returns without it.
@@ -177,36 +232,18 @@ impl<C: Codec> Worker<C> {
         self.agent.gather(None, deadline(self.timeout), None).map(drop).map_err(convert)
     }
 
-    /// Leaves the group gracefully, however long that takes, and serves calls meanwhile.
-    ///
-    /// In a group of fixed size it waits until every live member has called this and no work is left
-    /// anywhere, so a server needs no other loop. In a dynamic group it waits for this worker's own work.
-    pub fn shutdown(&self) -> Result<(), Error> {
-        self.agent.shutdown(true, None).map_err(convert)
-    }
-
-    /// As [`shutdown`](Self::shutdown), but after `limit` the worker stops anyway, with [`Error::Timeout`].
-    pub fn shutdown_within(&self, limit: Duration) -> Result<(), Error> {
-        self.agent.shutdown(true, Some(limit)).map_err(convert)
-    }
-
-    /// Leaves the group now. Calls in flight fail, here and on their callers.
-    pub fn stop(&self) {
-        self.agent.shutdown(false, None).expect("only waiting can fail");
-    }
-
     fn send<T>(
         &self,
         to: Target<'_>,
         op: Op,
         function: &str,
         arguments: impl Arguments,
-        send: impl FnOnce(Invocation<'_>) -> Result<T, farcall_agent::Error>,
+        send: impl FnOnce(Invocation<'static>) -> Result<T, farcall_agent::Error>,
     ) -> Result<T, Error> {
         let to = to.find(&self.agent)?;
         let arguments = Encoded::new::<C>(&List(arguments))
             .map_err(|why| unsendable(&format!("send the arguments of {function:?}"), why))?;
-        let (message, timeout) = (arguments.outgoing(), self.timeout);
+        let (message, timeout) = (arguments.into_outgoing(), self.timeout);
         send(Invocation { to, op, function: function.into(), message, timeout }).map_err(convert)
     }
 

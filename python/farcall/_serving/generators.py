@@ -8,6 +8,7 @@ from types import CoroutineType
 from typing import Any
 
 from farcall import _native
+from farcall._serving.current_call import LOOPS_CALL
 from farcall._serving.event_loop import event_loop
 from farcall._serving.handlers import CANCELLERS
 
@@ -49,6 +50,7 @@ def stream_later(source: "_AsyncOnly | CoroutineType[Any, Any, Any]", responder:
     """Stream the items of an asynchronous iterator, or of what a coroutine returns, from the event loop."""
     writer = _Writer(responder)
     name = source.function if isinstance(source, _AsyncOnly) else source.__qualname__
+    LOOPS_CALL.set(responder.call)
     event_loop().submit(writer.write(source, name), name)
 
 

@@ -12,6 +12,7 @@ import torch
 
 from farcall import _native
 from farcall._base.errors import RpcError
+from farcall._serving.current_call import LOOPS_CALL
 from farcall._serving.event_loop import event_loop
 
 __all__ = ["CANCELLERS", "answer_later", "cancel_handler", "is_async"]
@@ -66,6 +67,7 @@ def _schedule(coroutine: "CoroutineType[Any, Any, Any]", responder: _native.Resp
         else:
             responder.succeed(result)
 
+    LOOPS_CALL.set(responder.call)
     scheduled = loop.submit(answer(), coroutine.__qualname__)
     CANCELLERS[key] = scheduled.cancel
     scheduled.add_done_callback(lambda _: CANCELLERS.pop(key, None))

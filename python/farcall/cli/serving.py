@@ -1,23 +1,15 @@
 """What the child of `farcall worker` does: it joins, serves until a signal, finishes its calls and leaves."""
 
-from __future__ import annotations
-
 import io
-import json
 import os
 import queue
 import signal
 import sys
-import time
 import types
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import farcall
-
-if TYPE_CHECKING:
-    from farcall import _native
 
 __all__ = ["CANNOT_JOIN", "GRACE_SECONDS", "STOP_SIGNALS", "say", "serve"]
 
@@ -25,9 +17,8 @@ CANNOT_JOIN = 1
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 # For the calls in flight. torchrun and Kubernetes kill a process 30 s after they have asked it to stop.
 GRACE_SECONDS = 20
-# How soon it is noticed that a call has shut this worker down or evicted it, and that the last call has ended.
-_SERVING_POLL_SECONDS = 0.5
-_LEAVING_POLL_SECONDS = 0.005
+# How soon it is noticed that a call has shut this worker down or evicted it.
+_POLL_SECONDS = 0.5
 
 
 def say(text: str) -> None:
@@ -37,7 +28,7 @@ def say(text: str) -> None:
         sys.stderr.flush()
 
 
-def serve(name: str, is_dynamic: bool, note_joined: Callable[[], None]) -> int:
+def serve(name: str, note_joined: Callable[[], None]) -> int:
     """Returns the exit status. Until it has joined there is nothing to finish, and a signal simply ends the process."""
     _prepare_interpreter()
     try:
@@ -57,8 +48,8 @@ def serve(name: str, is_dynamic: bool, note_joined: Callable[[], None]) -> int:
             # An orderly exit could wait for whatever hangs.
             os.kill(os.getpid(), signal.SIGKILL)
         with suppress(queue.Empty):
-            signals.get(timeout=_SERVING_POLL_SECONDS)
-            _leave(name, agent, is_dynamic)
+            signals.get(timeout=_POLL_SECONDS)
+            _leave(name)
     return 0
 
 
@@ -88,27 +79,9 @@ def _restore_stop_signals() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _leave(name: str, agent: _native.Agent, is_dynamic: bool) -> None:
+def _leave(name: str) -> None:
     say(f"{name} is leaving")
     try:
-        if is_dynamic:
-            farcall.rpc.shutdown(timeout=GRACE_SECONDS)
-        else:
-            # A graceful shutdown would wait for the rest of the group, which may serve on.
-            _wait_until_idle(agent)
-    except (farcall.rpc.CallTimeoutError, TimeoutError):
+        farcall.rpc.leave(GRACE_SECONDS)
+    except farcall.rpc.CallTimeoutError:
         say(f"{name} gives up the calls that have not ended in {GRACE_SECONDS} s")
-    if not agent.is_stopped:
-        farcall.rpc.shutdown(graceful=False)
-
-
-def _wait_until_idle(agent: _native.Agent) -> None:
-    end = time.monotonic() + GRACE_SECONDS
-    while True:
-        status = json.loads(agent.status())
-        has_unsent_bytes = any(link["backlog"] for link in status["links"] + status["clients"])
-        if not status["unanswered"] and not has_unsent_bytes:
-            return
-        if time.monotonic() > end:
-            raise TimeoutError
-        time.sleep(_LEAVING_POLL_SECONDS)

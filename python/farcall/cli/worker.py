@@ -32,7 +32,7 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
     from farcall import _native  # `farcall run` does without it.
 
     try:
-        rank, world_size = _native.rank_and_world_size_from_env()
+        rank, _ = _native.rank_and_world_size_from_env()
         store_host, _ = _native.store_address_from_env()
     except ValueError as error:
         parser.error(f"{error}. Start this under torchrun, or set RANK, MASTER_ADDR and MASTER_PORT")
@@ -47,4 +47,4 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
             "for whoever can reach the store. Set FARCALL_SECRET or FARCALL_SECRET_FILE, or pass --insecure"
         )
     name = f"worker{rank}"
-    return supervise(name, partial(serve, name, world_size is None))
+    return supervise(name, partial(serve, name))

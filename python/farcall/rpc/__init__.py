@@ -1,6 +1,6 @@
 """Calls between workers, and references to values that stay on them. The names are those of torch's RPC."""
 
-from farcall._base.errors import CallCancelledError, CallTimeoutError, RpcError, WorkerLostError
+from farcall._base.errors import CallCancelledError, CallFailedError, CallTimeoutError, RpcError, WorkerLostError
 from farcall._base.worker_info import WorkerInfo
 from farcall._calling.actors import ActorRef, actor, lookup
 from farcall._calling.calls import remote, rpc_async, rpc_sync
@@ -9,6 +9,7 @@ from farcall._calling.references import PyRRef, RRef
 from farcall._calling.sharing import share
 from farcall._calling.streams import Stream, rpc_stream
 from farcall._calling.waiting import as_completed, collect_all, wait_all
+from farcall._serving.current_call import CallInfo, current_call
 from farcall.rpc import backend_registry, functions
 from farcall.rpc._agent import RpcAgent
 from farcall.rpc._arrivals import wait_for_workers
@@ -25,7 +26,8 @@ from farcall.rpc._group import (
     on_membership_change,
 )
 from farcall.rpc._launch import launch
-from farcall.rpc._lifecycle import get_rpc_timeout, init_rpc, is_available, shutdown
+from farcall.rpc._leaving import leave, shutdown
+from farcall.rpc._lifecycle import get_rpc_timeout, init_rpc, is_available
 from farcall.rpc._link import LinkInfo, get_link_info
 from farcall.rpc._options import RpcBackendOptions, TensorPipeRpcBackendOptions
 from farcall.rpc._shared_memory import SharedMemoryPickler
@@ -43,6 +45,8 @@ __all__ = [
     "ActorRef",
     "BackendType",
     "CallCancelledError",
+    "CallFailedError",
+    "CallInfo",
     "CallTimeoutError",
     "Executor",
     "Future",
@@ -68,6 +72,7 @@ __all__ = [
     "collect_all",
     "connect",
     "construct_rpc_backend_options",
+    "current_call",
     "evict",
     "expose",
     "functions",
@@ -79,6 +84,7 @@ __all__ = [
     "init_rpc",
     "is_available",
     "launch",
+    "leave",
     "lookup",
     "on_membership_change",
     "register_backend",

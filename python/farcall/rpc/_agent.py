@@ -27,6 +27,7 @@ class Config:
     world_size: int | None
     timeout: float
     threads: int = DEFAULT_THREADS
+    drops_abandoned_calls: bool = False
     store_host: str | None = None
     listen: str | None = None
     advertise: str | None = None
@@ -58,7 +59,8 @@ class RpcAgent:
         if name not in workers:
             raise ValueError(f"{name!r} is not one of the workers {list(workers)}")
         threads = getattr(options, "num_worker_threads", DEFAULT_THREADS)
-        self._config = Config(name, workers.index(name), len(workers), options.rpc_timeout, threads)
+        drops = bool(getattr(options, "drop_abandoned_calls", False))
+        self._config = Config(name, workers.index(name), len(workers), options.rpc_timeout, threads, drops)
         self._core, self._inlet = _native.carry(self._config, list(workers), self.send)
 
     def send(self, rank: int, data: bytes) -> None:

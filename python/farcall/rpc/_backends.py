@@ -50,6 +50,7 @@ class FarcallAgent(RpcAgent):
             world_size,
             options.rpc_timeout,
             options.num_worker_threads,
+            drops_abandoned_calls=bool(getattr(options, "drop_abandoned_calls", False)),
             store_host=self._group_store.host,
             listen=options.listen,
             advertise=options.advertise,
@@ -63,7 +64,7 @@ class FarcallAgent(RpcAgent):
         try:
             check_device_maps(self._core, self._core.worker(None)[0])
         except BaseException:
-            self._core.shutdown(False, 0)
+            self._core.exit("stop", 0, None).finish()
             raise
 
     def close(self) -> None:

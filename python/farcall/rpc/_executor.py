@@ -34,8 +34,6 @@ T = TypeVar("T")
 
 # How soon a newcomer or the group's end is noticed. An observer could never be removed, and hears nothing of the end.
 _POLL_SECONDS = 0.05
-# The cause with which a worker that is finishing its last calls refuses a new one, unstarted.
-_REFUSED = "it is shutting down"
 _NO_TIMEOUT = 0
 
 
@@ -237,7 +235,7 @@ class Executor(concurrent.futures.Executor):
             return False
         with self._lock:
             self._places.pass_over(worker)
-            if error.cause != _REFUSED:
+            if not error.refused:
                 if not task.retries_left:
                     return False
                 task.retries_left -= 1

@@ -1,4 +1,4 @@
-"""Joining a group and leaving it."""
+"""Joining a group."""
 
 import itertools
 import os
@@ -12,17 +12,14 @@ from torch.distributed.constants import default_pg_timeout
 
 from farcall import _native
 from farcall._base import this_worker
-from farcall._base.at_exit import after_exit_functions
 from farcall._base.errors import RpcError
 from farcall._joining.place import find_rank_and_world_size
 from farcall._joining.store import GroupStore, find_store
-from farcall._serving.event_loop import stop_event_loop
-from farcall.rpc._agent import RpcAgent
+from farcall.rpc._leaving import await_departure
 from farcall.rpc._options import RpcBackendOptions, check_option_types, whole_number
 from farcall.rpc.backend_registry import BackendType, construct_rpc_backend_options, init_backend
-from farcall.serialization._classes import forget_classes
 
-__all__ = ["get_rpc_timeout", "init_rpc", "is_available", "joining", "shutdown", "start_agent"]
+__all__ = ["get_rpc_timeout", "init_rpc", "is_available", "joining", "start_agent"]
 
 # Keeps the keys of one process's successive groups apart, for backends that are handed the store itself.
 _groups = itertools.count()
@@ -94,6 +91,7 @@ def init_rpc(
 @contextmanager
 def joining() -> Iterator[ExitStack]:
     """Lets one thread start the process's agent. What the block puts on the stack is undone if it raises."""
+    await_departure()
     if this_worker.is_active() or not _starting.acquire(blocking=False):
         raise RpcError("RPC is already initialized in this process; call shutdown first")
     try:
@@ -119,34 +117,9 @@ def start_agent(
     this_worker.activate(agent)
 
 
-def shutdown(graceful: bool = True, timeout: float = 0) -> None:
-    """Leave the group. This worker has left even if that raises, and `init_rpc` may be called again.
-
-    Args:
-        graceful: Wait first. In a group of fixed size, until every live worker has called this and all calls and
-            callbacks everywhere have ended. In a dynamic group, or on a client, until its own have.
-        timeout: The most seconds to wait, or 0 for no limit.
-    """
-    agent, core = this_worker.agent(), this_worker.native()
-    try:
-        core.shutdown(graceful, timeout)
-    finally:
-        if core.is_stopped and this_worker.deactivate(agent):
-            stop_event_loop()
-            forget_classes()
-            agent.close()
-        _native.flush_log()
-
-
 def get_rpc_timeout() -> float:
     """The seconds that a call may take unless it says otherwise, or 0 if there is no limit."""
     return this_worker.native().timeout
-
-
-@after_exit_functions
-def _leave_at_exit() -> None:
-    if this_worker.is_active() and isinstance(this_worker.agent(), RpcAgent):
-        shutdown(graceful=False)
 
 
 def _forget_in_child() -> None:

@@ -56,6 +56,7 @@ def check_option_types(options: RpcBackendOptions) -> None:
     check("num_worker_threads", SupportsIndex, "an int")
     check("rpc_timeout", SupportsFloat, "a number of seconds")
     check("peer_timeout", SupportsFloat, "a number of seconds")
+    check("drop_abandoned_calls", bool, "True or False")
     check("listen", str, "a string such as ':7000'")
     check("advertise", str, "a string such as 'HOST:7000'")
     check("_transports", Iterable, "a list of names")
@@ -98,6 +99,7 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
         advertise: `HOST` or `HOST:PORT` at which other hosts reach this worker. By default, FARCALL_ADVERTISE.
         peer_timeout: Seconds of silence after which a worker on another host is lost. By default,
             FARCALL_PEER_TIMEOUT, or 30.
+        drop_abandoned_calls: Whether a queued call is dropped once it has timed out or its caller is gone.
 
     `_transports` and `_channels` keep only the transports or channels named, and prefer them in that order.
     """
@@ -113,6 +115,7 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
         listen: str | None = None,
         advertise: str | None = None,
         peer_timeout: float | None = None,
+        drop_abandoned_calls: bool = False,
         _transports: list[str] | None = None,
         _channels: list[str] | None = None,
     ) -> None:
@@ -120,6 +123,7 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
         _check_thread_count(num_worker_threads)
         self.num_worker_threads = num_worker_threads
         self.listen, self.advertise, self.peer_timeout = listen, advertise, peer_timeout
+        self.drop_abandoned_calls = drop_abandoned_calls
         self._transports, self._channels = _transports, _channels
         self.device_maps: dict[str, dict[torch.device, torch.device]] = {}
         for to, device_map in (device_maps or {}).items():

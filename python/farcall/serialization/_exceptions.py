@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from farcall._base.errors import WorkerLostError
 from farcall.serialization._by_value import ByValuePickler, dumps
 from farcall.serialization._exception_fields import (
     arguments_of,
@@ -121,11 +122,18 @@ def rebuild(description: str, pickled: bytes) -> Exception:
         set_arguments(error, tuple(arguments))
         if _defies_its_constructor(error):
             description += f"\n{_REBUILT}"
-        return with_text(error, text, description, keep=(ValueError, TypeError, RuntimeError))
+        return _passed_on(with_text(error, text, description, keep=(ValueError, TypeError, RuntimeError)))
     except Exception as problem:
         if is_shortage(problem):
             raise
         return RuntimeError(f"Original exception on remote side was lost in pickling ({problem!r}). {description}")
+
+
+def _passed_on(error: Exception) -> Exception:
+    """A function that lets another call's refusal through has run, so its own call must not seem refused."""
+    if isinstance(error, WorkerLostError):
+        error.refused = False
+    return error
 
 
 def _defies_its_constructor(error: BaseException) -> bool:
@@ -144,7 +152,7 @@ def as_runtime_error(error: BaseException, heading: str) -> Exception:
     description = f"{heading}:\n{_formatted(error)}"
     try:
         if _can_be_raised(error):
-            return with_text(error, own_text(error), description, keep=(RuntimeError,))
+            return _passed_on(with_text(error, own_text(error), description, keep=(RuntimeError,)))
     except Exception as problem:
         description += f"\n(It cannot be copied: {problem!r})"
     return RuntimeError(description)

@@ -58,7 +58,7 @@ impl Actor {
     ) -> Result<Arc<Call>, Error> {
         let actors = self.actors();
         // Begun first, so that the wait for room counts against its timeout.
-        let call = actors.caller.defer(&op, function, timeout)?;
+        let call = actors.caller.defer(None, &op, function, timeout)?;
         if let Err(error) = self.await_room(deadline(timeout)) {
             actors.caller.cancel(&call);
             return Err(error);
@@ -110,8 +110,11 @@ impl Actors {
     fn send_backlog(self: &Arc<Self>, actor: ActorId) {
         while let Some((instance, deferred)) = self.update(|tables| self.take_next(tables, actor)) {
             let Deferred { call, op, lane, message } = deferred;
-            let (caller, message) = (self.caller.clone(), message.message());
-            self.local.runtime.leave(Box::new(move || caller.send_deferred(&call, op, lane, instance, message)));
+            let (caller, owner, mut message) = (self.caller.clone(), instance.key().owner, message.message());
+            if let Ok(message) = &mut message {
+                message.refs[0] = instance;
+            }
+            self.local.runtime.leave(Box::new(move || caller.send_deferred(&call, owner, op, lane, message)));
             self.changed.notify();
         }
 

@@ -149,7 +149,7 @@ impl Actors {
                 self.update(|tables| tables.machine.made(instance, reference));
             }
             // The machine hears of a loss by itself.
-            Err(Error::Lost(_) | Error::Stopped) => {}
+            Err(Error::Lost { .. } | Error::Stopped) => {}
             Err(error) => {
                 tracing::warn!("{me} cannot make {actor} again on {them}, and gives it up: {error}");
                 self.update(|tables| tables.machine.abandon(instance.actor));

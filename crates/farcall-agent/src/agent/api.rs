@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use farcall_link::{Part, Pool};
@@ -19,7 +20,7 @@ use super::Agent;
 use crate::call::window_before_creation;
 use crate::{
     Actor, Blueprint, Call, Config, Context, Deposit, Download, Error, Event, Gathered, Graph, Invocation, Notify,
-    Outgoing, Pass, Ref, Reply, StreamReader, Target, Value,
+    Outgoing, Pass, Ref, Reply, StreamReader, Target, Timer, Value,
 };
 
 /// The worker.
@@ -80,6 +81,11 @@ impl Agent {
         self.scheduler.spawn_waiting(task);
     }
 
+    /// Wakes `waker` at `due`, unless the agent has stopped by then.
+    pub fn wake_at(&self, due: Instant, waker: Waker) -> Timer {
+        self.timers.set(due, waker)
+    }
+
     /// Waits until `ready` gives a value. It is asked at first, and after each `notify`.
     /// `what` names the thing awaited, for the error when `deadline` passes.
     pub fn wait<T>(
@@ -104,6 +110,12 @@ impl Agent {
     /// the callee is full. An error means that the message could not be made; a lost callee fails the call.
     pub fn start(&self, invocation: Invocation<'_>) -> Result<Arc<Call>, Error> {
         self.caller.start(invocation)
+    }
+
+    /// As [`start`](Self::start), but while the queue is full the call [waits](Call::is_deferred) in place of this
+    /// thread. The op must be `Call` or `Stream`.
+    pub fn start_when_ready(&self, invocation: Invocation<'static>) -> Result<Arc<Call>, Error> {
+        self.lines.start(invocation)
     }
 
     /// As [`start`](Self::start) for an op that creates a value, whose reference is put first in the message.

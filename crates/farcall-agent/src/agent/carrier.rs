@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::thread;
+use std::{fmt, thread};
 
 use farcall_link::fork::Private;
 use farcall_link::transport::relay;
@@ -24,6 +24,12 @@ pub trait Carrier: Send + Sync + 'static {
 /// Where a backend hands in what has come for this worker.
 #[derive(Clone)]
 pub struct Inlet(Arc<BTreeMap<u32, Private<UnixStream>>>);
+
+impl fmt::Debug for Inlet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Inlet").field("ranks", &self.0.keys()).finish()
+    }
+}
 
 impl Inlet {
     /// Takes in bytes that the worker of rank `from` sent. Waits while the agent catches up.
@@ -84,6 +90,7 @@ impl Agent {
                 name: name.clone(),
                 device_maps: BTreeMap::new(),
                 definitions: Default::default(),
+                drops_abandoned_calls: false,
                 ..Card::clone(self.card())
             };
             let (peer, _) =

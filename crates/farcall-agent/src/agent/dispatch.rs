@@ -87,7 +87,7 @@ impl Upcalls for Agent {
         self.actors.join(card);
         if !card.id.is_client() {
             // A group that was about to finish now waits for this member.
-            self.callee.turn_clients_away(false);
+            self.callee.door.turn_clients_away(false);
         }
     }
 
@@ -142,11 +142,11 @@ impl Agent {
             Control::Shutdown(note) => self.leaving.receive(from.id, note),
             Control::Missing(ranks) => self.rendezvous.report_missing(ranks),
             Control::Roster(roster) => self.members.take_roster(roster),
-            Control::Goodbye { settled, finished } => {
+            Control::Goodbye { settled, finished, answered } => {
                 if finished && !from.id.is_client() {
                     self.leaving.note_group_finished();
                 }
-                return Err(Ending::goodbye(settled || finished));
+                return Err(Ending { has_answered_all: answered, ..Ending::goodbye(settled || finished) });
             }
         }
         Ok(())

@@ -64,7 +64,8 @@ impl Agent {
                 let moved = self.network.poll(true);
                 next = next.min(if moved > 0 { now } else { now + STAND_IN });
             }
-            thread::park_timeout(self.caller.expire(next).saturating_duration_since(Instant::now()));
+            next = self.timers.fire(self.caller.expire(next));
+            thread::park_timeout(next.saturating_duration_since(Instant::now()));
         }
     }
 

@@ -35,7 +35,7 @@ impl Agent {
             self.passes.lose(|worker| worker == peer.id);
             self.messenger.pairs.close(|worker| worker == peer.id);
             self.seek_rank_zero();
-            self.caller.fail_all(Some(peer.id), &Error::Lost(departure));
+            self.caller.lose(peer, &departure);
             self.snapshots.lose(peer.id);
             if self.leaving.has_group_finished() {
                 self.actors.stop_restarting();

@@ -1,7 +1,7 @@
 //! The callee's side: a request from its arrival until it starts.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,8 @@ use farcall_proto::{Violation, WorkerId};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::{Caller, Responder, Writers};
+use super::door::{Admission, Door, Stage};
+use super::{Caller, Responder, Served, Writers};
 use crate::actors::{Actors, TurnTaker, is_actors_own};
 use crate::autograd::Passes;
 use crate::local::Local;
@@ -25,6 +26,8 @@ use crate::scheduler::{Class, Job, Lane, Scheduler, Work};
 use crate::status::Activity;
 use crate::trace::{Step, trace};
 use crate::{Error, Incoming, Outgoing, Ref, Snapshot};
+
+const LEAVING: &str = "it is shutting down";
 
 /// What a request's envelope says, apart from its contents.
 pub(crate) struct Heading {
@@ -59,6 +62,24 @@ impl Request {
     }
 }
 
+impl Waiting {
+    fn is_own(&self) -> bool {
+        self.message.from == self.responder.callee.local.id()
+    }
+
+    /// Why it is not to start after all, if nobody waits for it.
+    fn abandonment(&self) -> Option<Error> {
+        let Responder { callee, peer, constructs, .. } = &self.responder;
+        // An actor may outlive its creator.
+        let is_dropped = callee.local.config.drops_abandoned_calls && self.op.is_user() && !constructs;
+        if (is_dropped || self.op.takes_turn()) && self.responder.is_overdue() {
+            let awaited = if self.op.takes_turn() { "its actor's turn" } else { "its turn" };
+            return Some(Error::Timeout(awaited.into()));
+        }
+        is_dropped.then(|| peer.check_live().err()).flatten()
+    }
+}
+
 impl Work for Waiting {
     fn class(&self) -> Class {
         if self.op.is_user() { Class::User } else { Class::Service }
@@ -70,6 +91,10 @@ impl Work for Waiting {
 
     fn is_awaited(&self) -> bool {
         !self.op.streams()
+    }
+
+    fn is_new_call(&self) -> bool {
+        !self.is_own()
     }
 
     fn run(mut self: Box<Self>, lane: Option<Lane>) {
@@ -129,7 +154,7 @@ pub(crate) struct Callee {
     pub(super) scheduler: Arc<Scheduler>,
     pub(super) network: Arc<Network>,
     pub(super) messenger: Arc<Messenger>,
-    caller: Arc<Caller>,
+    pub(super) caller: Arc<Caller>,
     passes: Arc<Passes>,
     actors: Arc<Actors>,
     pub writers: Arc<Writers>,
@@ -138,8 +163,11 @@ pub(crate) struct Callee {
     held: Mutex<FxHashMap<WorkerId, Vec<Job>>>,
     /// Requests that have been taken in and not answered.
     pub(super) unanswered: AtomicUsize,
-    draining: AtomicBool,
-    turns_clients_away: AtomicBool,
+    /// The calls whose functions have shut this worker down. It goes once they have answered.
+    excused: Mutex<Vec<Served>>,
+    /// Spares every other answer that lock.
+    has_excused: AtomicBool,
+    pub door: Door,
     /// The workers to take for lost, for the housekeeper.
     evictions: Mutex<Vec<(WorkerId, Responder)>>,
 }
@@ -165,8 +193,9 @@ impl Callee {
             writers: Writers::new(local, scheduler),
             held: Mutex::default(),
             unanswered: AtomicUsize::new(0),
-            draining: AtomicBool::new(false),
-            turns_clients_away: AtomicBool::new(false),
+            excused: Mutex::default(),
+            has_excused: AtomicBool::new(false),
+            door: Door::default(),
             evictions: Mutex::default(),
         })
     }
@@ -175,22 +204,64 @@ impl Callee {
         self.unanswered.load(SeqCst)
     }
 
-    /// From now on takes users' calls only while this worker's own are out, since those may call back.
-    pub fn drain(&self) {
-        self.draining.store(true, Relaxed);
+    /// As [`unanswered`](Self::unanswered), without the calls that are excused.
+    pub fn unanswered_but_excused(&self) -> usize {
+        // In this order, a call that is answered meanwhile makes the count too high rather than too low.
+        let unanswered = self.unanswered();
+        let excused = self.excused.lock().iter().filter(|call| !call.is_stream()).count();
+        unanswered.saturating_sub(excused)
     }
 
-    /// Says whether to refuse the requests of clients, which could otherwise keep a group from ever finishing.
-    pub fn turn_clients_away(&self, yes: bool) {
-        self.turns_clients_away.store(yes, Relaxed);
+    /// Keeps the worker's end from waiting for `call`, until all else is done. Returns false if that has been answered,
+    /// or is another worker's.
+    pub fn excuse(self: &Arc<Self>, call: &Served) -> bool {
+        if !Arc::ptr_eq(self, &call.callee) {
+            return false;
+        }
+        // Set first, so that an answer which is given after the call was found open finds it in the list.
+        self.has_excused.store(true, SeqCst);
+        let mut excused = self.excused.lock();
+        let is_open = call.is_open();
+        if is_open && !excused.iter().any(|other| other.origin() == call.origin()) {
+            excused.push(call.clone());
+        }
+        is_open
+    }
+
+    /// Notes that a call's answer has been queued.
+    pub(super) fn note_answer(&self, origin: (WorkerId, u64), is_counted: bool) {
+        if self.has_excused.load(SeqCst) {
+            self.excused.lock().retain(|call| call.origin() != origin);
+        }
+        self.unanswered.fetch_sub(usize::from(is_counted), SeqCst);
+    }
+
+    /// Whether somebody still waits for the answer of an excused call.
+    pub fn owes_last_answers(&self) -> bool {
+        self.excused.lock().iter().any(|call| !call.is_cancelled())
+    }
+
+    /// They keep the callee alive.
+    pub fn forget_excused(&self) {
+        let _calls = std::mem::take(&mut *self.excused.lock());
+    }
+
+    /// Moves the door on to `stage`, and refuses the queued calls that can no longer start.
+    pub fn close_door(&self, stage: Stage) {
+        self.door.close_to(stage);
+        if !self.door.lets_start(false) {
+            for request in self.scheduler.withdraw_new_calls() {
+                request.refuse(self.refusal());
+            }
+        }
+    }
+
+    fn refusal(&self) -> Fault {
+        Fault::new(FaultKind::Refused(self.local.id()), LEAVING)
     }
 
     pub fn take_evictions(&self) -> Vec<(WorkerId, Responder)> {
         std::mem::take(&mut *self.evictions.lock())
-    }
-
-    fn turns_calls_away(&self) -> bool {
-        self.local.is_leaving() || (self.draining.load(Relaxed) && self.caller.made_if_idle().is_some())
     }
 
     /// Queues a request that has arrived, or refuses it: with the `shortage` that cost it its parts, if there was one.
@@ -220,8 +291,8 @@ impl Callee {
         let deadline = arrived.checked_add(Duration::from_millis(timeout)).filter(|_| timeout > 0);
         let (instance, created) = if let Op::Construct(_) = op { (created, None) } else { (None, created) };
         let responder = Responder::new(self, peer, call, deadline, charge, created, op.streams());
-        let request = Box::new(Waiting { op, function, message, responder, arrived });
-        let refusal = shortage.map(Fault::from).or_else(|| self.refusal_of(&request));
+        let mut request = Box::new(Waiting { op, function, message, responder, arrived });
+        let refusal = shortage.map(Fault::from).or_else(|| self.admit(&mut request).err());
         match (instance, &request.op, refusal) {
             (Some(reference), Op::Construct(charter), refusal) => {
                 return self.take_construction(Charter::clone(charter), reference, request, refusal);
@@ -237,18 +308,28 @@ impl Callee {
         Ok(())
     }
 
-    fn refusal_of(&self, request: &Waiting) -> Option<Fault> {
-        if request.op.is_user()
-            && let Err(error) = self.local.check_member("serves no calls")
-        {
-            return Some(error.into());
+    fn admit(&self, request: &mut Waiting) -> Result<(), Fault> {
+        let is_unwanted_client = request.message.from.is_client() && self.door.turns_clients_away();
+        if !request.op.is_user() {
+            // This is no refusal: the call that made a value which cannot be fetched has run.
+            let is_turned_away = is_unwanted_client && !matches!(request.op, Op::Evict(_));
+            return if is_turned_away { Err(Fault::new(FaultKind::Lost(self.local.id()), LEAVING)) } else { Ok(()) };
         }
-        let is_unwanted_client = request.message.from.is_client()
-            && self.turns_clients_away.load(Relaxed)
-            && !matches!(request.op, Op::Evict(_));
-        let is_turned_away = is_unwanted_client || (request.op.is_user() && self.turns_calls_away());
-        // `rpc.Executor` knows by this text that its task has not run.
-        is_turned_away.then(|| Fault::new(FaultKind::Lost(self.local.id()), "it is shutting down"))
+        self.local.check_member("serves no calls")?;
+        if is_unwanted_client {
+            return Err(self.refusal());
+        }
+        let is_counted = request.responder.is_counted;
+        let others = || self.unanswered_but_excused().saturating_sub(usize::from(is_counted));
+        match self.door.admit(request.is_own(), &self.caller, others) {
+            Admission::Refused => return Err(self.refusal()),
+            Admission::Late(made) if is_counted => {
+                self.door.begin_late_call();
+                request.responder.lateness = Some(made);
+            }
+            Admission::Late(_) | Admission::Free => {}
+        }
+        Ok(())
     }
 
     /// Even after a `refusal` there is an instance, so that each use of the actor is told of that.
@@ -301,9 +382,13 @@ impl Callee {
         }
     }
 
-    /// Gives a request back if it may start. Refuses one that was cancelled or is an actor's and overdue, and holds one whose caller has too
-    /// many replies unread.
+    /// Gives a request back if it may start. Refuses one that comes too late or is no longer wanted, and holds one whose
+    /// caller has too many replies unread.
     fn clear_to_start(&self, request: Box<Waiting>) -> Option<Box<Waiting>> {
+        if request.op.is_user() && !self.door.lets_start(request.is_own()) {
+            request.refuse(self.refusal());
+            return None;
+        }
         let (peer, call) = (&request.responder.peer, request.responder.call);
         let ask = || peer.outbox.session().may_start(call);
         let mut start = ask();
@@ -318,9 +403,7 @@ impl Callee {
                 return None;
             }
         }
-        if start == Start::Never || (request.op.takes_turn() && request.responder.is_overdue()) {
-            let error =
-                if start == Start::Never { Error::Cancelled } else { Error::Timeout("its actor's turn".into()) };
+        if let Some(error) = if start == Start::Never { Some(Error::Cancelled) } else { request.abandonment() } {
             request.refuse(error.into());
             return None;
         }
@@ -383,7 +466,7 @@ impl Callee {
             return self.start_fetch(request);
         }
         if !matches!(request.op, Op::Discover(..) | Op::Backward(..) | Op::Progress(_)) {
-            return self.local.runtime.serve(Request(request));
+            return request.responder.served().enter(|| self.local.runtime.serve(Request(request)));
         }
         let Waiting { op, message, mut responder, .. } = *request;
         responder.started();

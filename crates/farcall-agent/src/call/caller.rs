@@ -55,7 +55,7 @@ pub(crate) struct Caller {
     pub(super) scheduler: Arc<Scheduler>,
     pub(super) network: Arc<Network>,
     references: Arc<References>,
-    messenger: Arc<Messenger>,
+    pub(super) messenger: Arc<Messenger>,
     table: Mutex<Table>,
     numbers: AtomicU64,
     /// Counts a call until its hook has run, so that shutdown sees no gap before the work that it spawns.
@@ -139,26 +139,34 @@ impl Caller {
         Call::new(self.numbers.fetch_add(1, SeqCst), peer, op, function, timeout.filter(|_| !op.streams()))
     }
 
-    /// Begins a call to an actor whose next owner is not known. Its time runs, and it can be cancelled.
-    pub fn defer(&self, op: &Op, function: CompactString, timeout: Option<Duration>) -> Result<Arc<Call>, Error> {
+    /// Begins a call that cannot be sent yet. Its time runs, and it can be cancelled. One to an actor whose next owner
+    /// is not known has no `peer`.
+    pub fn defer(
+        &self,
+        peer: Option<&Arc<Peer>>,
+        op: &Op,
+        function: CompactString,
+        timeout: Option<Duration>,
+    ) -> Result<Arc<Call>, Error> {
         self.local.check_running()?;
-        let call = self.new_call(None, op, function, timeout);
+        let call = self.new_call(peer, op, function, timeout);
+        call.is_deferred.store(true, SeqCst);
         self.register(&call, true);
         self.local.check_running().map_err(|error| self.fail(&call, error))?;
         Ok(call)
     }
 
-    /// Sends such a call to `instance`, which takes the place of the first reference of its `message`.
-    pub fn send_deferred(&self, call: &Call, op: Op, lane: u32, instance: Ref, message: Result<Outgoing<'_>, Error>) {
-        let peer = call.peer.get_or_init(|| self.network.peer(instance.key().owner));
+    /// Sends such a call.
+    pub fn send_deferred(&self, call: &Call, to: WorkerId, op: Op, lane: u32, message: Result<Outgoing<'_>, Error>) {
+        let peer = call.peer.get_or_init(|| self.network.peer(to));
+        call.is_deferred.store(false, SeqCst);
         let send = || {
-            let mut message = message?;
-            message.refs[0] = instance;
+            let message = message?;
             if let Some((context, _)) = &message.context {
                 context.note_callee(peer.id);
             }
             let packed = self.messenger.pack(peer, Direction::Request, message, call.deadline())?;
-            peer.check_live()?;
+            peer.check_live().map_err(|error| call.explain_unsent(error))?;
             trace(&self.local, Step::Call(&op, &call.function), peer, call.number);
             let timeout = milliseconds(call.deadline().map(|due| due.saturating_duration_since(Instant::now())));
             let function = call.function.clone();
@@ -199,6 +207,7 @@ impl Caller {
             Err(error) if op.creates() => return Err(call.explain(error)),
             Err(error) => {
                 self.register(&call, false);
+                let error = call.explain_unsent(error);
                 return self.end_unsent(call, error, None);
             }
         };
@@ -211,7 +220,7 @@ impl Caller {
         self.register(&call, !blocking);
         // Checked after registering, so that either this or the sweep that follows a loss ends the call.
         if let Err(error) = self.local.check_running().and_then(|()| peer.check_live()) {
-            self.fail(&call, error);
+            self.fail(&call, call.explain_unsent(error));
             return Ok(Sent { call, ticket: None, created });
         }
 
@@ -236,7 +245,7 @@ impl Caller {
     /// A timeout or a lost callee is the call's outcome, whenever it comes. Any other failure to send is an error.
     fn end_unsent<'a>(&self, call: Arc<Call>, error: Error, created: Option<Ref>) -> Result<Sent<'a>, Error> {
         match self.fail(&call, call.explain(error)) {
-            Error::CallTimeout { .. } | Error::Lost(_) => Ok(Sent { call, ticket: None, created }),
+            Error::CallTimeout { .. } | Error::Lost { .. } => Ok(Sent { call, ticket: None, created }),
             error => Err(error),
         }
     }
@@ -262,9 +271,19 @@ impl Caller {
 
 /// Looking at calls.
 impl Caller {
+    /// The count of calls ever made.
+    pub fn made(&self) -> u64 {
+        self.numbers.load(SeqCst)
+    }
+
+    /// The calls that have not ended, but for streams.
+    pub fn in_flight(&self) -> Vec<Arc<Call>> {
+        self.table.lock().pending.values().filter(|call| !call.streams).cloned().collect()
+    }
+
     /// The count of calls ever made, if none is in flight.
     pub fn made_if_idle(&self) -> Option<u64> {
-        let made = self.numbers.load(SeqCst);
+        let made = self.made();
         (self.unfinished.load(SeqCst) == 0).then_some(made)
     }
 

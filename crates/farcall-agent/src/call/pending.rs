@@ -1,7 +1,7 @@
 //! A call that has been sent, as its caller holds it.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -38,6 +38,10 @@ pub struct Call {
     creates: bool,
     pub(super) streams: bool,
     pub(super) takes_turn: bool,
+    /// Whether it runs a user's function.
+    pub(super) is_user: bool,
+    /// Whether it waits here to be sent.
+    pub(super) is_deferred: AtomicBool,
     done: AtomicBool,
     pub(super) state: Mutex<State>,
 }
@@ -75,6 +79,8 @@ impl Call {
             creates: op.creates(),
             streams: op.streams(),
             takes_turn: op.takes_turn(),
+            is_user: op.is_user(),
+            is_deferred: AtomicBool::new(false),
             done: AtomicBool::new(false),
             state: Mutex::default(),
         })
@@ -108,6 +114,16 @@ impl Call {
     pub fn is_done(&self) -> bool {
         // Pairs with the release store in `end`.
         self.done.load(Acquire)
+    }
+
+    /// Whether it still waits on this worker, for room or for an actor.
+    pub fn is_deferred(&self) -> bool {
+        self.is_deferred.load(SeqCst)
+    }
+
+    /// What `error` means for this call, whose request has not left this worker.
+    pub(super) fn explain_unsent(&self, error: Error) -> Error {
+        self.explain(if self.is_user { error.before_start() } else { error })
     }
 
     /// Why the call ended without a reply, if it did.

@@ -5,14 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farcall_proto::Violation;
-use farcall_proto::envelope::{Control, Fault};
+use farcall_proto::envelope::Control;
 use farcall_proto::stream::{Grant, Intake};
 
 use super::pending::Hook;
 use super::{Call, Caller, Reply};
 use crate::local::deadline;
 use crate::net::Urgency;
-use crate::scheduler::{Class, Job, Lane, Scheduler, Work};
 use crate::status::Activity;
 use crate::{Agent, Error, Incoming};
 
@@ -163,10 +162,7 @@ impl StreamReader {
         let (scheduler, call) = (self.caller.scheduler.clone(), &self.call);
         let peer = call.callee().unwrap_or_else(|| self.agent.id());
         let activity = Activity { function: call.function.clone(), peer, age: call.began };
-        self.on_ready(move || {
-            let wakening = Wakening { scheduler: scheduler.clone(), activity, task: Some(Box::new(task)) };
-            scheduler.submit(Some(Lane::Tasks), Job::Request(Box::new(wakening)));
-        });
+        self.on_ready(move || scheduler.spawn_unawaited(activity, task));
     }
 
     /// Drops the items that are left, and has the writer stop.
@@ -183,46 +179,5 @@ impl StreamReader {
 impl Drop for StreamReader {
     fn drop(&mut self) {
         self.close();
-    }
-}
-
-/// The job that tells a reader of an item. A shutdown would wait for a plain task, and so for an endless stream.
-struct Wakening {
-    scheduler: Arc<Scheduler>,
-    activity: Activity<Instant>,
-    task: Option<Hook>,
-}
-
-impl Work for Wakening {
-    fn class(&self) -> Class {
-        Class::Service
-    }
-
-    fn activity(&self) -> Activity<Instant> {
-        self.activity.clone()
-    }
-
-    fn is_awaited(&self) -> bool {
-        false
-    }
-
-    fn run(mut self: Box<Self>, lane: Option<Lane>) {
-        if let Some(lane) = lane {
-            self.scheduler.open_lane(lane);
-        }
-        if let Some(task) = self.task.take() {
-            task();
-        }
-    }
-
-    fn refuse(self: Box<Self>, _: Fault) {}
-}
-
-/// A scheduler that stops drops its jobs, and the reader must still hear of the end.
-impl Drop for Wakening {
-    fn drop(&mut self) {
-        if let Some(task) = self.task.take() {
-            self.scheduler.spawn(task);
-        }
     }
 }

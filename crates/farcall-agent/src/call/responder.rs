@@ -1,6 +1,7 @@
 //! The callee's side of a call that has arrived, until its reply.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
@@ -24,11 +25,15 @@ pub struct Responder {
     pub(super) peer: Arc<Peer>,
     pub(super) call: u64,
     /// About when the caller stops waiting.
-    deadline: Option<Instant>,
+    pub(super) deadline: Option<Instant>,
     answered: bool,
+    /// Set with the answer, when the session forgets the call. Work that the function has begun may go on asking.
+    pub(super) ended_cancelled: Arc<AtomicBool>,
     created: Option<Ref>,
     /// Whether it counts among the callee's unanswered calls. A stream does not.
-    is_counted: bool,
+    pub(super) is_counted: bool,
+    /// Set if the call is late, by the [door](super::door)'s terms.
+    pub(super) lateness: Option<u64>,
     /// Set for an actor's constructor and its methods.
     pub(super) visit: Option<Visit>,
     pub(super) constructs: bool,
@@ -58,8 +63,10 @@ impl Responder {
             call,
             deadline,
             answered: false,
+            ended_cancelled: Arc::default(),
             created,
             is_counted: !streams,
+            lateness: None,
             visit: None,
             constructs: false,
             flow: None,
@@ -159,7 +166,12 @@ impl Responder {
             return;
         }
         self.started();
-        self.peer.outbox.session().close_call(self.call);
+        let mut session = self.peer.outbox.session();
+        if session.is_cancelled(self.call) {
+            self.ended_cancelled.store(true, SeqCst);
+        }
+        session.close_call(self.call);
+        drop(session);
         // A reader must not take a stream that was cut short for a whole one.
         if let Some(closure) = self.flow.as_ref().and_then(|flow| flow.closure()) {
             (fault, message) = (Some(closure), Outgoing::default());
@@ -184,7 +196,10 @@ impl Responder {
         if self.flow.take().is_some() {
             self.callee.writers.remove(self.peer.id, self.call);
         }
-        self.callee.unanswered.fetch_sub(usize::from(self.is_counted), SeqCst);
+        if let Some(made) = self.lateness {
+            self.callee.door.end_late_call(made, &self.callee.caller);
+        }
+        self.callee.note_answer(self.origin(), self.is_counted);
     }
 
     fn send(&self, fault: Option<Fault>, message: Outgoing<'_>) -> Result<(), Error> {

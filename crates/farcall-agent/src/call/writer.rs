@@ -165,8 +165,8 @@ impl Work for Resumption {
         if let Some(lane) = lane {
             self.flow.scheduler.open_lane(lane);
         }
-        if let Some(generator) = self.generator.take() {
-            generator.resume();
+        if let Some(mut generator) = self.generator.take() {
+            generator.responder().served().enter(|| generator.resume());
         }
     }
 

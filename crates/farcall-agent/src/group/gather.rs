@@ -125,7 +125,7 @@ impl Gathering {
         call.on_done(move || {
             let error = match ended.take() {
                 Some(Ok(Reply { fault, .. })) => fault.map(Error::Fault),
-                Some(Err(Error::Lost(_))) | None => None,
+                Some(Err(Error::Lost { .. })) | None => None,
                 Some(Err(error)) => Some(error),
             };
             if let Some(error) = error {

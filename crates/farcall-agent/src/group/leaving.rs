@@ -1,7 +1,10 @@
 //! Leaving a group: waiting until that harms nobody, and saying goodbye.
 
+use std::cell::{Cell, RefCell};
 use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use farcall_proto::WorkerId;
@@ -11,11 +14,11 @@ use parking_lot::Mutex;
 
 use super::Members;
 use crate::Error;
-use crate::call::{Callee, Caller};
+use crate::call::{Callee, Caller, Stage};
 use crate::local::{Local, deadline};
 use crate::net::{Network, Peer, Urgency};
 use crate::refs::References;
-use crate::scheduler::Scheduler;
+use crate::scheduler::{Scheduler, Stop};
 
 /// Nothing announces that a worker has become idle, so while that is awaited it is polled for, at
 /// pauses that grow to this.
@@ -24,6 +27,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 const STALLED_CLIENT: Duration = Duration::from_secs(2);
 /// How long a stopping worker lets its last bytes go out.
 const FAREWELL: Duration = Duration::from_millis(500);
+/// How long a function that has shut its worker down may take to answer.
+const LAST_ANSWER: Duration = Duration::from_secs(30);
 
 pub(crate) struct Leaving {
     local: Arc<Local>,
@@ -34,6 +39,7 @@ pub(crate) struct Leaving {
     caller: Arc<Caller>,
     callee: Arc<Callee>,
     machine: Mutex<Shutdown>,
+    has_concluded: AtomicBool,
 }
 
 impl Leaving {
@@ -55,6 +61,7 @@ impl Leaving {
             caller: caller.clone(),
             callee: callee.clone(),
             machine: Mutex::default(),
+            has_concluded: AtomicBool::new(false),
         }
     }
 
@@ -77,12 +84,6 @@ impl Leaving {
         self.machine.lock().is_entered()
     }
 
-    /// Waits until a fixed-size group has finished, or in a dynamic one until this worker's own work has. That includes
-    /// the answers that it is still `supplying`.
-    pub fn await_end_of_work(&self, deadline: Option<Instant>, supplying: impl Fn() -> bool) -> Result<(), Error> {
-        if self.local.card.size.is_some() { self.await_group(deadline) } else { self.drain(deadline, supplying) }
-    }
-
     /// The count of all work ever begun here, if none is left. Jobs start calls and calls start jobs,
     /// so the counts must be the same on two readings.
     fn work_if_idle(&self) -> Option<u64> {
@@ -90,7 +91,8 @@ impl Leaving {
         read().filter(|work| read() == Some(*work) && self.network.is_flushed())
     }
 
-    fn await_group(&self, deadline: Option<Instant>) -> Result<(), Error> {
+    /// Waits until a fixed-size group has finished.
+    pub fn await_group(&self, deadline: Option<Instant>) -> Result<(), Error> {
         let (me, mut pause) = (self.local.id(), Duration::from_micros(200));
         let step = || {
             let live = self.members.live();
@@ -102,7 +104,7 @@ impl Leaving {
             // A count that was read before its probe arrived could be stale.
             let probed = self.machine.lock().awaits_idle();
             if probed && self.scheduler.works_only_for_clients() {
-                self.callee.turn_clients_away(true);
+                self.callee.door.turn_clients_away(true);
             }
             let work = if probed { self.work_if_idle() } else { None };
             let mut shutdown = self.machine.lock();
@@ -133,21 +135,65 @@ impl Leaving {
         }
     }
 
-    fn drain(&self, deadline: Option<Instant>, supplying: impl Fn() -> bool) -> Result<(), Error> {
-        self.callee.drain();
-        // A function may have left its answer to a future that nothing will ever complete.
-        let answers_due = self::deadline(self.local.timeout());
-        let step = || {
-            let answered = (self.callee.unanswered() <= usize::from(self.scheduler.is_in_job()) && !supplying())
+    /// Waits until this worker's own work is done. That includes the answers that it is still `supplying`, and those
+    /// that functions owe, but these only until `answers_due`.
+    pub fn drain(
+        &self,
+        deadline: Option<Instant>,
+        answers_due: Option<Instant>,
+        supplying: impl Fn() -> bool,
+    ) -> Result<(), Error> {
+        let is_done = || {
+            let answered = (self.callee.unanswered_but_excused() == 0 && !supplying())
                 || answers_due.is_some_and(|due| Instant::now() > due);
             // A client may be stopped. The owners of what it has yet to take in will ask it.
             let is_settled = self.references.is_settled_with(|receiver| !receiver.is_client());
-            let done = answered && self.work_if_idle().is_some() && is_settled;
-            if done { Break(()) } else { Continue(LONGEST_PAUSE / 4) }
+            answered && self.work_if_idle().is_some() && is_settled
         };
-        self.scheduler
-            .repeat(deadline, step)
+        self.poll(deadline, is_done)
             .map_err(|stop| stop.into_error(|| Error::Timeout("this worker's calls to end".into())))
+    }
+
+    /// Waits for the streams that this worker writes to end by themselves, but no longer than until `due`.
+    pub fn await_streams(&self, due: Option<Instant>) -> Result<(), Error> {
+        self.poll_until(due, || self.callee.writers.count() == 0)
+    }
+
+    /// Waits for the functions that have shut this worker down to answer.
+    pub fn await_last_answers(&self, deadline: Option<Instant>) -> Result<(), Error> {
+        let latest = Instant::now() + LAST_ANSWER;
+        self.poll_until(Some(deadline.map_or(latest, |due| due.min(latest))), || !self.callee.owes_last_answers())
+    }
+
+    /// The last step of a graceful end. No call starts after it.
+    pub fn conclude(&self, deadline: Option<Instant>) -> Result<(), Error> {
+        self.callee.close_door(Stage::Locked);
+        self.await_last_answers(deadline)?;
+        self.has_concluded.store(true, SeqCst);
+        Ok(())
+    }
+
+    pub fn has_concluded(&self) -> bool {
+        self.has_concluded.load(SeqCst)
+    }
+
+    /// Waits until `is_done`.
+    fn poll(&self, deadline: Option<Instant>, is_done: impl Fn() -> bool) -> Result<(), Stop> {
+        let mut pause = Duration::from_micros(200);
+        let step = || {
+            pause = (pause * 2).min(LONGEST_PAUSE / 4);
+            if is_done() { Break(()) } else { Continue(pause) }
+        };
+        self.scheduler.repeat(deadline, step)
+    }
+
+    /// The same, for a wait whose end at `due` is no failure.
+    fn poll_until(&self, due: Option<Instant>, is_done: impl Fn() -> bool) -> Result<(), Error> {
+        match self.poll(due, is_done) {
+            Ok(()) | Err(Stop::Deadline) => Ok(()),
+            Err(Stop::Interrupted) => Err(Error::Interrupted),
+            Err(Stop::Stopped) => Err(Error::Stopped),
+        }
     }
 
     /// Closes the streams that this worker writes, and waits for their generators to wind up. One that makes no
@@ -178,14 +224,30 @@ impl Leaving {
         self.scheduler.repeat(deadline, step).map_err(|stop| stop.into_error(timed_out))
     }
 
-    /// Lets the last bytes go out, and tells every peer that this worker leaves.
+    /// Lets the last bytes go out, and tells every peer that this worker leaves. The door must be locked.
     pub fn say_goodbye(&self, finished: bool) {
         let network = &self.network;
+        // Calls that are being refused count for a moment. Once none counts, each that has started has its reply queued.
+        let has_answered = Cell::new(false);
+        // The peers whose queue has not been seen empty since. More refusals may follow, so once is enough.
+        let behind = RefCell::new([network.live_members(), network.live_clients()].concat());
         // What was sent before the first link had opened still deserves to arrive.
         let is_sent = |peer: &Arc<Peer>| peer.outbox.backlog() == 0 || (finished && !peer.has_linked());
-        network.linger(FAREWELL, || network.live_members().iter().chain(&network.live_clients()).all(is_sent));
-        let told =
-            network.say_goodbye(&Control::Goodbye { settled: self.references.is_settled_with(|_| true), finished });
+        network.linger(FAREWELL, || {
+            has_answered.set(has_answered.get() || self.callee.unanswered() == 0);
+            if has_answered.get() {
+                behind.borrow_mut().retain(|peer| !is_sent(peer));
+                return behind.borrow().is_empty();
+            }
+            !self.has_concluded() && behind.borrow().iter().all(is_sent)
+        });
+        let (settled, behind) = (self.references.is_settled_with(|_| true), behind.take());
+        let is_behind = |peer: &Peer| behind.iter().any(|other| other.id == peer.id);
+        let told = network.say_goodbye(|peer| Control::Goodbye {
+            settled,
+            finished,
+            answered: has_answered.get() && !is_behind(peer),
+        });
         // Closing a socket with unread input resets it, and may discard the goodbye. So the peer closes first.
         let has_heard = |peer: &Arc<Peer>| peer.is_gone() || (!peer.has_costly_writes() && peer.outbox.backlog() == 0);
         network.linger(FAREWELL, || told.iter().all(has_heard));

@@ -12,7 +12,7 @@ use farcall_link::{Part, Ticket, Withdrawn};
 use farcall_proto::credit::{Credit, WindowId};
 use farcall_proto::envelope::{Contents, Envelope, Op};
 use farcall_proto::frame::{self, Fate};
-use farcall_proto::session::{Label, Role};
+use farcall_proto::session::{Bytes, Label, Role};
 use farcall_proto::tensor::Device;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -35,6 +35,8 @@ const DESCRIPTION: u64 = 64;
 const PROMPT_BYTES_PER_MICROSECOND: u64 = 1000;
 const PROMPT_START: Duration = Duration::from_micros(100);
 const PROMPT_STALL: Duration = Duration::from_millis(20);
+/// Nothing announces room in a queue, so whoever waits for it looks this often.
+pub(crate) const ROOM_POLL: Duration = Duration::from_millis(1);
 
 pub(crate) fn fresh_lane() -> u32 {
     static LANES: AtomicU32 = AtomicU32::new(0);
@@ -86,7 +88,7 @@ impl Messenger {
             && (message.blocks.is_empty() || is_plain())
     }
 
-    fn has_room(&self, peer: &Peer, window: WindowId) -> bool {
+    pub fn has_room(&self, peer: &Peer, window: WindowId) -> bool {
         let backlog = match peer.id == self.local.id() {
             true => self.queued_for_self.of(window),
             false => peer.outbox.session().backlog_of(window),
@@ -114,11 +116,7 @@ impl Messenger {
         }
         let _place = self.scheduler.waiter(true).parked();
         let step = || {
-            if self.has_room(peer, window) {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(Duration::from_millis(1))
-            }
+            if self.has_room(peer, window) { ControlFlow::Break(()) } else { ControlFlow::Continue(ROOM_POLL) }
         };
         self.scheduler.repeat(deadline, step).map_err(|stop| stop.into_error(timeout))
     }
@@ -146,9 +144,10 @@ impl Messenger {
             _ => (Role::Other, WindowId::PEER),
         };
         let label = Label { window, lane, role };
+        let is_borrowed = parts.iter().any(Part::is_borrowed);
         let ticket = self.enqueue(peer, envelope, parts, label, urgency)?;
         if trailing.is_empty() {
-            return Ok(ticket);
+            return Ok(ticket.filter(|_| is_borrowed));
         }
         self.capture(ticket)?;
         self.send_transfers(peer, trailing, label, deadline).map(|()| None)

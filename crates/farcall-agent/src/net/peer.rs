@@ -120,7 +120,7 @@ impl Peer {
     }
 
     pub fn check_live(&self) -> Result<(), Error> {
-        self.departure().map_or(Ok(()), |departure| Err(Error::Lost(departure.clone())))
+        self.departure().map_or(Ok(()), |departure| Err(Error::lost(departure.clone())))
     }
 
     /// Notes a message that is about to be sent to it, or has come from it.

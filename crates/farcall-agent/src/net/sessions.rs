@@ -35,15 +35,17 @@ pub(crate) struct Ending {
     pub orderly: bool,
     /// It did so with no reference in flight to anyone.
     pub settled: bool,
+    /// It has started none of the calls that it leaves unanswered.
+    pub has_answered_all: bool,
 }
 
 impl Ending {
     pub fn failure(cause: String) -> Self {
-        Self { cause, orderly: false, settled: false }
+        Self { cause, orderly: false, settled: false, has_answered_all: false }
     }
 
     pub fn goodbye(settled: bool) -> Self {
-        Self { cause: "it has shut down".into(), orderly: true, settled }
+        Self { cause: "it has shut down".into(), orderly: true, settled, has_answered_all: false }
     }
 }
 
@@ -247,8 +249,8 @@ impl Network {
     }
 
     /// Gives the departure unless the peer had gone already.
-    fn depart(&self, peer: &Peer, Ending { cause, orderly, .. }: Ending) -> Option<Arc<Departure>> {
-        let departure = Arc::new(Departure { id: peer.id, name: peer.name(), orderly, cause });
+    fn depart(&self, peer: &Peer, Ending { cause, orderly, has_answered_all, .. }: Ending) -> Option<Arc<Departure>> {
+        let departure = Arc::new(Departure { id: peer.id, name: peer.name(), orderly, has_answered_all, cause });
         peer.departure.set(departure.clone()).ok()?;
         let unsent = peer.outbox.session().end();
         drop(unsent);
@@ -264,7 +266,7 @@ impl Network {
 
     /// Says goodbye to every peer that has a link or may be about to, and gives those. Any other can no longer
     /// link, so none finds this worker gone without a word.
-    pub fn say_goodbye(&self, goodbye: &Control) -> Vec<Arc<Peer>> {
+    pub fn say_goodbye(&self, goodbye: impl Fn(&Peer) -> Control) -> Vec<Arc<Peer>> {
         let mut told = self.live_peers();
         told.retain(|peer| {
             let mut session = peer.outbox.session();
@@ -274,7 +276,7 @@ impl Network {
             is_in_touch
         });
         for peer in &told {
-            self.tell(peer, goodbye.clone(), Urgency::Now);
+            self.tell(peer, goodbye(peer), Urgency::Now);
         }
         told
     }

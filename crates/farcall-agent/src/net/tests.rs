@@ -195,7 +195,7 @@ fn a_goodbye_ends_the_session_in_good_order_after_what_came_before() {
     a.network.link_to(b.card(), HANG).unwrap();
     a.send(&b, 0);
     a.network.local.begin_leaving();
-    a.network.say_goodbye(&Control::Goodbye { settled: true, finished: false });
+    a.network.say_goodbye(|_| Control::Goodbye { settled: true, finished: false, answered: false });
     assert!(b.await_departure().orderly);
     b.await_numbers(1);
 }

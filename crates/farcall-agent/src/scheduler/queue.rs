@@ -45,6 +45,11 @@ pub(crate) trait Work: Send {
         true
     }
 
+    /// Whether it is a call that a worker which is leaving does not start.
+    fn is_new_call(&self) -> bool {
+        false
+    }
+
     /// Runs it. It must open `lane`, which is shut behind it, even if it panics.
     fn run(self: Box<Self>, lane: Option<Lane>);
 
@@ -117,11 +122,11 @@ impl Queue {
         }
     }
 
-    /// Removes the requests of one class.
-    pub fn withdraw(&mut self, class: Class) -> Vec<Box<dyn Work>> {
+    /// Removes the chosen requests of one class.
+    pub fn withdraw(&mut self, class: Class, is_chosen: fn(&dyn Work) -> bool) -> Vec<Box<dyn Work>> {
         let mut withdrawn = Vec::new();
         let mut sift = |job| match job {
-            Job::Request(work) if work.class() == class => {
+            Job::Request(work) if work.class() == class && is_chosen(&*work) => {
                 withdrawn.push(work);
                 None
             }

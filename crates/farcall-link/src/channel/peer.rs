@@ -67,6 +67,12 @@ pub struct Parcel {
     settlement: Option<Settlement>,
 }
 
+impl std::fmt::Debug for Parcel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Parcel").field("size", &self.bytes.len()).finish_non_exhaustive()
+    }
+}
+
 impl Parcel {
     /// A parcel whose sender need not know what becomes of it.
     pub fn new(bytes: Vec<u8>) -> Self {
@@ -120,6 +126,16 @@ pub struct Pair {
     /// The receiver's device.
     pub target: Device,
     services: Arc<dyn Services>,
+}
+
+impl std::fmt::Debug for Pair {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Pair")
+            .field("peer", &self.peer)
+            .field("source", &self.source)
+            .field("target", &self.target)
+            .finish_non_exhaustive()
+    }
 }
 
 /// What the agent does for a [`Pair`].

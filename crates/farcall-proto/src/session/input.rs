@@ -38,6 +38,10 @@ impl Input {
         self.calls.get_mut(&call).is_some_and(|call| !std::mem::replace(&mut call.cancelled, true))
     }
 
+    pub fn is_open(&self, call: u64) -> bool {
+        self.calls.contains_key(&call)
+    }
+
     pub fn is_cancelled(&self, call: u64) -> bool {
         self.calls.get(&call).is_some_and(|call| call.cancelled)
     }

@@ -18,5 +18,6 @@ pub fn card(id: WorkerId, size: Option<u32>) -> Card {
         device_maps: Default::default(),
         definitions: Definitions::of(&["main".into()]),
         is_python: true,
+        drops_abandoned_calls: false,
     }
 }

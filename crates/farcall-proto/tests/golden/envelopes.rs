@@ -152,7 +152,7 @@ fn controls() -> Vec<Control> {
         Control::Missing(vec![1, 2]),
         Control::Roster(Ok(snapshot)),
         Control::Roster(Err("why".into())),
-        Control::Goodbye { settled: true, finished: false },
+        Control::Goodbye { settled: true, finished: false, answered: true },
     ];
     controls.extend(references.map(Control::Refs));
     controls.extend([contexts::Note::Reached(6), contexts::Note::Release(6)].map(Control::Contexts));
@@ -202,6 +202,8 @@ pub fn all() -> Vec<Envelope> {
         FaultKind::Lost(WORKER),
         FaultKind::Memory,
         FaultKind::Timeout,
+        FaultKind::Panic,
+        FaultKind::Refused(WORKER),
     ];
     let failure =
         |kind| Envelope::Reply { call: 1, fault: Some(Fault::new(kind, "why")), contents: Contents::default() };
@@ -220,6 +222,8 @@ pub fn all() -> Vec<Envelope> {
     ];
     envelopes.extend(ops.map(request));
     envelopes.extend(faults.map(failure));
+    let coded = Fault { given_code: Some("code".into()), ..Fault::new(FaultKind::Handler, "why") };
+    envelopes.push(Envelope::Reply { call: 1, fault: Some(coded), contents: Contents::default() });
     envelopes.extend(controls().into_iter().map(Envelope::Control));
     envelopes
 }

@@ -7,7 +7,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::answer::{Answer, would_hold_event_loop};
-use super::{clean_up, report};
+use super::{PyCall, clean_up, report};
 use crate::errors::{RpcError, explain_shortage};
 use crate::hooks::hooks;
 use crate::interpreter::ExitGuard;
@@ -57,6 +57,12 @@ impl PyResponder {
             .as_ref()
             .map(|answer| answer.responder.origin())
             .map(|(caller, call)| (caller.rank, caller.incarnation, call))
+    }
+
+    /// The call, for a function on the event loop.
+    #[getter]
+    fn call(&self) -> Option<PyCall> {
+        self.0.lock().as_ref().map(|answer| PyCall(answer.responder.served().on_executor()))
     }
 
     #[getter]

@@ -18,7 +18,7 @@ use crate::hooks::hooks;
 
 const CPU: [i32; 2] = [1, 0];
 const CAPSULE: &CStr = c"dltensor";
-const BYTE: DataType = DataType { code: 1, bits: 8, lanes: 1 };
+pub const BYTE: DataType = DataType { code: 1, bits: 8, lanes: 1 };
 
 #[repr(C)]
 #[derive(Clone, Copy)]

@@ -69,6 +69,11 @@ impl Captured {
             .or_else(|error| hooks(tensor.py()).refuse_transformed.call1(tensor.py(), (tensor,)).and(Err(error)))
     }
 
+    /// Takes these bytes for 8-bit floats of DLPack's `code`.
+    pub fn into_float8(self, code: u8, requires_grad: bool) -> Self {
+        Self { dtype: DataType { code, ..self.dtype }, requires_grad, ..self }
+    }
+
     fn read(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
         let (py, hooks) = (tensor.py(), hooks(tensor.py()));
         let dtype = tensor.getattr(intern!(py, "dtype"))?;
@@ -170,10 +175,7 @@ pub fn rebuild(py: Python<'_>, descriptors: &[Descriptor], blocks: Vec<Arrival>)
     let mut views = vec![0usize; blocks.len()];
     descriptors.iter().for_each(|descriptor| views[descriptor.block as usize] += 1);
     let mut blocks: Vec<Option<Arrival>> = blocks.into_iter().map(Some).collect();
-    let rebuild = |Descriptor { dtype, shape, strides, block, offset, .. }: &Descriptor| {
-        if !dlpack::is_known(*dtype) {
-            return Err(PyValueError::new_err(format!("a tensor has an element type that torch lacks: {dtype:?}")));
-        }
+    let mut make = |Descriptor { shape, strides, block, offset, .. }: &Descriptor, dtype: &DataType| {
         let (block, alone) = (&mut blocks[*block as usize], views[*block as usize] == 1);
         match block.take() {
             Some(Arrival::Host(memory)) if alone => {
@@ -198,5 +200,18 @@ pub fn rebuild(py: Python<'_>, descriptors: &[Descriptor], blocks: Vec<Arrival>)
             }
         }
     };
+    let rebuild = |descriptor: &Descriptor| {
+        if dlpack::is_known(descriptor.dtype) {
+            return make(descriptor, &descriptor.dtype);
+        }
+        let float8 = float8_of(py, descriptor.dtype)?;
+        make(descriptor, &dlpack::BYTE)?.call_method1(py, "view", (float8,))
+    };
     descriptors.iter().map(rebuild).collect()
+}
+
+/// The DLPack of older torches lacks the 8-bit floats, so those are made as bytes.
+fn float8_of(py: Python<'_>, dtype: DataType) -> PyResult<Bound<'_, PyAny>> {
+    let found = hooks(py).float8_dtypes.bind(py).get_item(dtype.code)?.filter(|_| (dtype.bits, dtype.lanes) == (8, 1));
+    found.ok_or_else(|| PyValueError::new_err(format!("a tensor has an element type that torch lacks: {dtype:?}")))
 }

@@ -1,5 +1,6 @@
 //! The built-in backend.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -150,5 +151,13 @@ impl Backend for Native {
             config.transports.select(names).map_err(unknown)?;
         }
         Agent::join(config, runtime, self.store).map(Started).map_err(convert)
+    }
+}
+
+/// It never shows the secret.
+impl fmt::Debug for Native {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Overrides { store_host, listen, .. } = &self.overrides;
+        f.debug_struct("Native").field("store_host", store_host).field("listen", listen).finish_non_exhaustive()
     }
 }

@@ -22,13 +22,22 @@ const MARGIN: usize = 4 * STEP;
 /// What the allocator takes for the smallest string or collection.
 const OVERHEAD: usize = 32;
 
-pub(crate) fn deserialize_metered<'de, T, D>(format: D) -> Result<T, BoxError>
+/// How the format is asked for a number, a flag or an extension value.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Asking {
+    #[default]
+    AsTheValueDoes,
+    /// Slower, but the value then says what it expected, where the format would name a marker.
+    ForWhateverIsThere,
+}
+
+pub(crate) fn deserialize_metered<'de, T, D>(format: D, asking: Asking) -> Result<T, BoxError>
 where
     T: Deserialize<'de>,
     D: Deserializer<'de, Error: Send + Sync + 'static>,
 {
     check_room(MARGIN)?;
-    let meter = Meter::default();
+    let meter = Meter { asking, ..Meter::default() };
     let outcome = T::deserialize(meter.wrap(format));
     // A refusal counts even if the value's `Deserialize` has made light of the error.
     match meter.refusal.take() {
@@ -39,6 +48,7 @@ where
 
 #[derive(Default)]
 struct Meter {
+    asking: Asking,
     /// Bytes handed out since the last check.
     unchecked: Cell<usize>,
     /// Bytes of the items in collections that are still being read.
@@ -122,21 +132,42 @@ macro_rules! pass_on_requests {
     )*};
 }
 
+macro_rules! pass_on_as_asked {
+    ($($method:ident)*) => {$(
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
+            match self.meter.asking {
+                Asking::AsTheValueDoes => self.inner.$method(self.meter.wrap(visitor)),
+                Asking::ForWhateverIsThere => self.deserialize_any(visitor),
+            }
+        }
+    )*};
+}
+
 impl<'de, D: Deserializer<'de>> Deserializer<'de> for Metered<'_, D> {
     type Error = D::Error;
 
+    pass_on_as_asked! {
+        deserialize_bool deserialize_f32 deserialize_f64
+        deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64
+        deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64
+    }
+
     pass_on_requests! {
-        deserialize_any() deserialize_bool() deserialize_char() deserialize_f32() deserialize_f64()
-        deserialize_i8() deserialize_i16() deserialize_i32() deserialize_i64() deserialize_i128()
-        deserialize_u8() deserialize_u16() deserialize_u32() deserialize_u64() deserialize_u128()
+        deserialize_any() deserialize_char() deserialize_i128() deserialize_u128()
         deserialize_str() deserialize_string() deserialize_bytes() deserialize_byte_buf()
         deserialize_option() deserialize_unit() deserialize_seq() deserialize_map() deserialize_identifier()
         deserialize_unit_struct(name: &'static str)
-        deserialize_newtype_struct(name: &'static str)
         deserialize_tuple(length: usize)
         deserialize_tuple_struct(name: &'static str, length: usize)
         deserialize_struct(name: &'static str, fields: &'static [&'static str])
         deserialize_enum(name: &'static str, variants: &'static [&'static str])
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'de>>(self, name: &'static str, visitor: V) -> Result<V::Value, D::Error> {
+        if self.meter.asking == Asking::ForWhateverIsThere && name == rmp_serde::MSGPACK_EXT_STRUCT_NAME {
+            return self.deserialize_any(visitor);
+        }
+        self.inner.deserialize_newtype_struct(name, self.meter.wrap(visitor))
     }
 
     /// What is skipped takes no memory.

@@ -45,10 +45,13 @@ impl Storage {
     pub fn elements_mut<T: Element>(&mut self, bytes: std::ops::Range<usize>) -> Option<&mut [T]> {
         match self {
             Self::Received(buffer) => checked::try_cast_slice_mut(&mut buffer[bytes]).ok(),
-            Self::Owned(elements) => {
-                let elements: &mut Vec<T> = (&mut **elements as &mut dyn Any).downcast_mut()?;
-                Some(&mut elements[bytes.start / size_of::<T>()..bytes.end / size_of::<T>()])
-            }
+            Self::Owned(_) => Some(&mut self.vector()?[bytes.start / size_of::<T>()..bytes.end / size_of::<T>()]),
         }
+    }
+
+    /// The vector that it was made of, if that holds `T`.
+    pub fn vector<T: Element>(&mut self) -> Option<&mut Vec<T>> {
+        let Self::Owned(elements) = self else { return None };
+        (&mut **elements as &mut dyn Any).downcast_mut()
     }
 }

@@ -157,7 +157,9 @@ fn mistakes_in_the_set_up_are_reported_by_join() {
 fn only_a_worker_with_the_secret_joins() {
     let folder = TempDir::new().unwrap();
     let w0 = builder(0).join(backend(&folder).secret("one")).unwrap();
-    assert_fails!(builder(1).join(backend(&folder).secret("another")), Start, "secret");
+    // A process that has just left a group, as other tests make this one, waits for a stranger to go.
+    let stranger = backend(&folder).secret("another").start_timeout(Duration::from_secs(1));
+    assert_fails!(builder(1).join(stranger), Start, "secret");
     let w1 = builder(1).join(backend(&folder).secret("one\n")).unwrap();
     assert_eq!(w1.members(), [w0.me(), w1.me()]);
     together([w0, w1], |worker| worker.stop());

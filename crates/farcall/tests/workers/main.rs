@@ -1,18 +1,26 @@
 //! Whole groups, with all their workers in this process.
 
+mod abandoning;
+mod asynchronous;
 mod calls;
+mod errors;
 mod groups;
+mod leaving;
+mod manners;
 mod references;
 mod sharing;
 mod stores;
+mod streams;
 mod tensors;
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use farcall::backend::Native;
-use farcall::{Builder, Worker};
+use farcall::{Builder, RRef, Worker};
 use tempfile::TempDir;
 
 /// Tells a hang from a return.
@@ -40,6 +48,75 @@ fn group<const N: usize>(transport: &str, set_up: impl Fn(Builder) -> Builder + 
     let folder = TempDir::new().unwrap();
     let join = |rank| set_up(builder(rank).world_size(N as u32)).join(backend(&folder).transports([transport]));
     together(0..N as u32, |rank| join(rank).unwrap()).try_into().unwrap()
+}
+
+/// Runs `test` on a group of each kind, over each transport. It is left to end the workers.
+fn in_both_kinds<const N: usize>(set_up: impl Fn(Builder) -> Builder + Sync, test: impl Fn(&[Worker; N])) {
+    for transport in TRANSPORTS {
+        let folder = TempDir::new().unwrap();
+        let join = |rank| set_up(builder(rank as u32)).join(backend(&folder).transports([transport])).unwrap();
+        for workers in [std::array::from_fn(join), group(transport, &set_up)] {
+            until(|| workers.iter().all(|worker| worker.members().len() == N));
+            test(&workers);
+            workers.iter().for_each(Worker::stop);
+        }
+    }
+}
+
+/// Offers `marker`, for [`await_delivery`].
+fn with_marker(builder: Builder) -> Builder {
+    builder.function("marker", |_, ()| Ok(()))
+}
+
+/// A value on `to` that has been made.
+fn marker(from: &Worker, to: &str) -> RRef<()> {
+    let marker = from.remote(to, "marker", ()).unwrap();
+    from.fetch(&marker).unwrap();
+    marker
+}
+
+/// Waits until the marker's owner has all that `from` has sent it. A fetch needs none of the functions' threads.
+fn await_delivery(from: &Worker, marker: &RRef<()>) {
+    together([()], |()| from.fetch(marker).unwrap());
+}
+
+/// Counts calls, or the drops of its [`Token`]s.
+#[derive(Clone, Default)]
+struct Counter(Arc<AtomicUsize>);
+
+struct Token(Counter);
+
+impl Counter {
+    fn add(&self) {
+        self.0.fetch_add(1, SeqCst);
+    }
+
+    fn take(&self) -> usize {
+        self.0.swap(0, SeqCst)
+    }
+
+    fn get(&self) -> usize {
+        self.0.load(SeqCst)
+    }
+
+    fn token(&self) -> Token {
+        Token(self.clone())
+    }
+
+    /// Offers `count`, which adds one.
+    fn offer(&self, builder: Builder) -> Builder {
+        let counter = self.clone();
+        builder.function("count", move |_, ()| {
+            counter.add();
+            Ok(())
+        })
+    }
+}
+
+impl Drop for Token {
+    fn drop(&mut self) {
+        self.0.add();
+    }
 }
 
 /// Runs `test` on a new group over each transport. The group must then shut down cleanly.

@@ -9,9 +9,9 @@ use farcall_proto::envelope::{Control, Fault, FaultKind};
 use farcall_proto::{Violation, WorkerId};
 
 use super::Caller;
-use crate::net::Urgency;
+use crate::net::{Peer, Urgency};
 use crate::trace::{Step, trace};
-use crate::{Call, Error, Incoming, Reply};
+use crate::{Call, Departure, Error, Incoming, Reply};
 
 impl Caller {
     /// Ends a call to `callee`. Returns false if it had ended already.
@@ -35,7 +35,7 @@ impl Caller {
             trace(&self.local, Step::End { failed }, peer, number);
         }
         call.end(outcome.and_then(|reply| match &reply.fault {
-            Some(fault @ Fault { kind: FaultKind::Lost(_) | FaultKind::Memory, .. }) => {
+            Some(fault @ Fault { kind: FaultKind::Lost(_) | FaultKind::Refused(_) | FaultKind::Memory, .. }) => {
                 Err(self.network.error_of(fault.clone()))
             }
             _ => Ok(reply),
@@ -45,10 +45,13 @@ impl Caller {
         true
     }
 
-    /// Ends a call with `error`, and gives that back. An actor does not start a call that nobody waits for.
+    /// Ends a call with `error`, and gives that back. An actor does not start a call that nobody waits for, nor does a
+    /// worker that has chosen so.
     pub(super) fn fail(&self, call: &Call, error: Error) -> Error {
         let was_in_flight = self.end(call.number, None, Err(error.clone()));
-        if was_in_flight && call.takes_turn && matches!(error, Error::CallTimeout { .. } | Error::Interrupted) {
+        let is_abandoned = was_in_flight && matches!(error, Error::CallTimeout { .. } | Error::Interrupted);
+        let drops_it = |peer: &Arc<Peer>| call.is_user && peer.card().is_some_and(|card| card.drops_abandoned_calls);
+        if is_abandoned && (call.takes_turn || call.peer().is_some_and(drops_it)) {
             self.take_back(call, Control::Expire(call.number));
         }
         error
@@ -91,14 +94,28 @@ impl Caller {
         Ok(())
     }
 
-    /// Fails the calls to `callee`, or all, in the order in which they were made.
+    /// Fails the calls to `callee`, or all.
     pub fn fail_all(&self, callee: Option<WorkerId>, error: &Error) {
+        for call in self.calls_to(callee) {
+            self.fail(&call, error.clone());
+        }
+    }
+
+    /// Fails the calls to a worker that has gone, and says of each whether it is known not to have started.
+    pub fn lose(&self, peer: &Peer, departure: &Arc<Departure>) {
+        let has_linked = peer.has_linked();
+        for call in self.calls_to(Some(peer.id)) {
+            let is_unstarted = !has_linked || call.is_deferred() || (departure.has_answered_all && !call.streams);
+            self.fail(&call, Error::Lost { departure: departure.clone(), refused: call.is_user && is_unstarted });
+        }
+    }
+
+    /// In the order in which they were made.
+    fn calls_to(&self, callee: Option<WorkerId>) -> Vec<Arc<Call>> {
         let concerned = |call: &&Arc<Call>| callee.is_none_or(|callee| call.callee() == Some(callee));
         let mut calls: Vec<Arc<Call>> = self.table.lock().pending.values().filter(concerned).cloned().collect();
         calls.sort_unstable_by_key(|call| call.number);
-        for call in calls {
-            self.fail(&call, error.clone());
-        }
+        calls
     }
 
     /// Fails the calls whose time is up. Returns when to look again, which is by `latest`.

@@ -63,18 +63,15 @@ impl Writer<'_> {
             }
             Ok(())
         } else if is_tensor(value) {
-            let unfit = || PyTypeError::new_err("a call by name carries only dense tensors of the usual dtypes");
-            let index = add(&mut self.tables.tensors, Captured::of(value)?.ok_or_else(unfit)?)?;
+            let index = add(&mut self.tables.tensors, capture(value)?)?;
             self.write_index(TENSOR, index)
         } else if value.is_instance(hooks(py).reference_type.bind(py))? {
             let handle = value.getattr(intern!(py, "_handle"))?;
             let index = add(&mut self.tables.refs, handle.cast::<Reference>()?.get().sendable()?)?;
             self.write_index(REFERENCE, index)
         } else {
-            Err(PyTypeError::new_err(format!(
-                "a call by name cannot carry a {}: only None, bool, int, float, str, bytes, list, tuple, dict, tensors and references",
-                value.get_type().name()?
-            )))
+            // What stands in for a value is of one of the kinds above, and lies no deeper.
+            self.write(&hooks(py).simplify.bind(py).call1((value,))?, depth + 1)
         }
     }
 
@@ -87,6 +84,20 @@ impl Writer<'_> {
         let index = length(index)?.to_le_bytes();
         written(encode::write_ext_meta(&mut self.body, index.len() as u32, extension))?;
         Ok(self.body.append(&index)?)
+    }
+}
+
+fn capture(tensor: &Bound<'_, PyAny>) -> PyResult<Captured> {
+    if let Some(captured) = Captured::of(tensor)? {
+        return Ok(captured);
+    }
+    let hooks = hooks(tensor.py());
+    let captured = Captured::of(&hooks.simplify.bind(tensor.py()).call1((tensor,))?)?;
+    let captured = captured
+        .ok_or_else(|| PyTypeError::new_err("a call by name carries only dense tensors of the usual dtypes"))?;
+    match hooks.float8_codes.bind(tensor.py()).get_item(tensor.getattr("dtype")?)? {
+        Some(code) => Ok(captured.into_float8(code.extract()?, tensor.getattr("requires_grad")?.is_truthy()?)),
+        None => Ok(captured),
     }
 }
 
