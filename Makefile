@@ -28,8 +28,9 @@ test: $(BIN)/python
 		wait $$building && exit $$checked
 	$(MAKE) test-python test-cudasim conformance
 
+# Many tests wait, so more threads than cores are worthwhile.
 test-rust:
-	cargo test --locked --workspace --exclude farcall-python
+	RUST_TEST_THREADS=4 cargo test --locked --workspace --exclude farcall-python
 
 # A target directory of its own keeps the flag from invalidating every other build.
 test-loom:

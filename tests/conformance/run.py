@@ -7,6 +7,7 @@ rather than its behaviour. Workers are forked from this process, so no test pays
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import re
@@ -161,6 +162,8 @@ def main() -> int:
         import_module("torch._dynamo")  # every test's setUp would import it again
         for one_test_per_module in {test_id.split(":")[0]: test_id for test_id in test_ids}.values():
             load_test(one_test_per_module)
+    # A collection in a forked worker would write to every object, and so copy all of this process's memory.
+    gc.freeze()
 
     words = {0: "ok", SKIPPED: "skip" if args.allow_skips else "FAIL"}
     counts = Counter[str]()

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
+import gc
 import logging
 import multiprocessing
 import os
@@ -110,6 +111,8 @@ class Worker:
 
 def _serve(pipe, log):
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # A collection would write to every object of pytest's, and so copy all of its memory.
+    gc.freeze()
     # Undo pytest's capture, so that the worker prints and logs as a program does.
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
