@@ -185,7 +185,7 @@ fn a_wait_in_a_channel_ends_with_its_call() {
 }
 
 #[test]
-fn the_block_of_a_queued_call_is_discarded_with_it_or_given_up_with_its_callee() {
+fn the_block_of_a_queued_call_is_discarded_with_it_or_given_up_when_the_workers_part() {
     let (resume, resumed) = mpsc::channel::<()>();
     let resumed = Arc::new(Mutex::new(resumed));
     let (workers, shelf) = group("shm", false, |builder| {
@@ -204,8 +204,9 @@ fn the_block_of_a_queued_call_is_discarded_with_it_or_given_up_with_its_callee()
     let _stalled = w0.call_async::<()>("w1", "stall", ());
     let _queued = w0.call_async::<Tensor>("w1", "echo", ones(1));
     let_w1_read();
-    w1.stop();
-    shelf.wait_for("closed the sender to w1");
-    assert_eq!(shelf.count("PeerGone"), 1);
+    // Were w1 the one to stop, it would refuse the call, and the block might be discarded in time.
     w0.stop();
+    shelf.wait_for("closed the sender to w1");
+    assert_eq!(shelf.count("PeerGone"), 1, "{:?}", shelf.events);
+    w1.stop();
 }
