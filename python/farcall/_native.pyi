@@ -3,6 +3,7 @@ from typing import Any, Literal, Self, final
 
 __all__ = [
     "IS_DEBUG_BUILD",
+    "OWN_CODES",
     "Actor",
     "Agent",
     "Call",
@@ -51,6 +52,7 @@ __all__ = [
 ]
 
 IS_DEBUG_BUILD: bool
+OWN_CODES: list[str]
 
 _Stamp = tuple[int, int, int]
 _Edge = tuple[_Stamp, int]

@@ -1,5 +1,6 @@
 """A worker that is drained, or that one of its own functions ends."""
 
+import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -117,6 +118,62 @@ def test_a_refusal_that_is_passed_on_is_none_of_the_outer_call(cluster):
         assert not is_refused(rpc.rpc_async("w1", abs, (1,)).then(lambda _: rpc.rpc_sync("w2", abs, (1,))).wait)
 
 
+class CallsWhenUnpickled:
+    def __reduce__(self):
+        return rpc.rpc_sync, ("w2", abs, (1,))
+
+
+def raise_in_a_group():
+    try:
+        rpc.rpc_sync("w2", abs, (1,))
+    except rpc.WorkerLostError as error:
+        raise ExceptionGroup("of one", [error]) from None
+
+
+def test_nor_is_one_that_comes_of_its_result_or_in_a_group(cluster):
+    caller, _, leaver = cluster.group(3)
+    leaver.do(rpc.leave)
+
+    @caller.do
+    def _():
+        assert not is_refused(rpc.rpc_sync, "w1", CallsWhenUnpickled)
+        with pytest.raises(ExceptionGroup) as raised:
+            rpc.rpc_sync("w1", raise_in_a_group)
+        assert [member.refused for member in raised.value.exceptions] == [False]
+
+
+def call_back(count):
+    for number in range(count):
+        yield rpc.rpc_sync("w0", echo, (number,))
+        post("streaming")
+
+
+def read_until_lost(count):
+    def read(_):
+        with pytest.raises(rpc.WorkerLostError):
+            any(sum(rpc.rpc_stream("w1", call_back, (count,))) for _ in itertools.count())
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(read, range(8)))
+
+
+def test_a_dynamic_shutdown_ends_under_a_load_of_streams_that_make_calls(cluster):
+    reader, writer = cluster.group(2, dynamic=True)
+    reader.start(read_until_lost, 1)
+    wait_for("streaming")
+    writer.do(rpc.shutdown)
+    reader.result()
+
+
+def test_leave_closes_endless_streams_that_make_calls(cluster):
+    # With no limit to the whole, the streams get half of the timeout of calls.
+    reader, writer = cluster.group(2, rpc_timeout=4)
+    reader.start(read_until_lost, 1 << 60)
+    wait_for("streaming")
+    writer.do(rpc.leave, 0)
+    reader.result()
+
+
 def go(way):
     {"leave": rpc.leave, "shutdown": rpc.shutdown, "stop": lambda: rpc.shutdown(graceful=False)}[way]()
     return "goodbye"
@@ -132,6 +189,14 @@ def test_a_function_that_ends_its_own_worker_still_answers(cluster, dynamic, fun
     caller, server = cluster.group(2, dynamic=dynamic, num_worker_threads=1)
     assert caller.do(rpc.rpc_sync, "w1", function, (way,)) == "goodbye"
     shut_down(caller)
+    until(lambda: server.do(has_left))
+
+
+@pytest.mark.parametrize("through", ["w1", "w0"])
+def test_a_worker_can_be_told_to_leave_by_a_call_of_its_own(cluster, through):
+    _, server = cluster.group(2)
+    call = ("w1", go, ("leave",))
+    assert server.do(rpc.rpc_sync, *(call if through == "w1" else ("w0", rpc.rpc_sync, call))) == "goodbye"
     until(lambda: server.do(has_left))
 
 

@@ -244,11 +244,11 @@ def test_both_languages_match_on_the_same_codes(w0):
             assert code_of(rust, *call) == code
             assert code_of(rpc.rpc_async("rust2", call[0], call[1:]).wait) == code
             assert code_of(rpc.remote("rust2", call[0], call[1:]).to_here) == code
-            assert rust("code", "w1", "relay", call) == ("full" if code == "full" else None)
+            passed_on = "full" if code == "full" else None
+            assert rust("code", "w1", "relay", call) == code_of(rpc.rpc_sync, "w1", rust, call) == passed_on
         assert rust("code", "w1", "complain_with", "full") == "full"
         assert rust("code", "w1", "missing", None) == "unknown_function"
         assert code_of(rpc.rpc_sync, "w1", "complain_with", ("full",)) == "full"
-        assert code_of(rpc.rpc_sync, "w1", rust, ("fail_with", "full")) == "full"
 
 
 def test_each_language_reads_the_others_streams(w0):

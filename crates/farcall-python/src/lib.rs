@@ -58,6 +58,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::log::install();
+        module.add("OWN_CODES", farcall_proto::envelope::codes::OWN)?;
         module.add("IS_DEBUG_BUILD", cfg!(debug_assertions))
     }
 }

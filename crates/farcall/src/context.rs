@@ -35,6 +35,12 @@ impl<C: Codec> Context<C> {
         Self { worker: Worker::new(responder.agent().clone()), call: responder.served() }
     }
 
+    /// The same, for a function that has no thread of its own.
+    pub(crate) fn for_task(mut self) -> Self {
+        self.worker.origin = Some(self.call.clone());
+        self
+    }
+
     /// The worker that runs the function. While a function waits for a call of its own, another may run.
     pub fn worker(&self) -> &Worker<C> {
         &self.worker

@@ -55,7 +55,7 @@ impl<C: Codec> Worker<C> {
     }
 
     fn exit(&self, manner: Manner, limit: Option<Duration>) -> Result<(), Error> {
-        let exit = self.agent.exit(manner, limit, Served::current());
+        let exit = self.agent.exit(manner, limit, Served::current().or_else(|| self.origin.clone()));
         if !exit.is_deferred() {
             return exit.finish().map_err(convert);
         }

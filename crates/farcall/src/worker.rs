@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farcall_agent::{Agent, Invocation, Outgoing, deadline};
+use farcall_agent::{Agent, Invocation, Outgoing, Served, deadline};
 use farcall_proto::envelope::{Format, Op};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -28,6 +28,8 @@ const LINKING: Duration = Duration::from_secs(10);
 /// A function runs at most once, and calls from one thread to one worker start in the order issued.
 pub struct Worker<C = MessagePack> {
     pub(crate) agent: Arc<Agent>,
+    /// The call of the asynchronous function that was given this handle. No thread tells of that in `spawn_blocking`.
+    pub(crate) origin: Option<Served>,
     timeout: Option<Duration>,
     codec: PhantomData<fn() -> C>,
 }
@@ -64,7 +66,7 @@ impl Worker {
 
 impl<C: Codec> Worker<C> {
     pub(crate) fn new(agent: Arc<Agent>) -> Self {
-        Self { timeout: agent.timeout(), agent, codec: PhantomData }
+        Self { timeout: agent.timeout(), agent, origin: None, codec: PhantomData }
     }
 
     /// A handle to the same worker whose calls, fetches and barriers have another timeout. `None` waits for ever.
@@ -263,7 +265,7 @@ fn unsendable(action: &str, why: Error) -> Error {
 
 impl<C> Clone for Worker<C> {
     fn clone(&self) -> Self {
-        Self { agent: self.agent.clone(), ..*self }
+        Self { agent: self.agent.clone(), origin: self.origin.clone(), ..*self }
     }
 }
 

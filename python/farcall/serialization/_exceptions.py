@@ -5,11 +5,12 @@ import logging
 import reprlib
 import traceback
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from farcall._base.errors import WorkerLostError
+from farcall import _native
+from farcall._base.errors import CallFailedError, RpcError, WorkerLostError
 from farcall.serialization._by_value import ByValuePickler, dumps
 from farcall.serialization._exception_fields import (
     arguments_of,
@@ -22,6 +23,8 @@ from farcall.serialization._exception_text import added_text, original_kind, own
 from farcall.serialization._importing import loads
 
 __all__ = ["as_runtime_error", "describe", "duplicate", "explain_unpickling", "is_shortage", "rebuild"]
+
+E = TypeVar("E", bound=BaseException)
 
 _log = logging.getLogger("farcall")
 # Of a longer description, the start and the end are kept.
@@ -117,6 +120,9 @@ def rebuild(description: str, pickled: bytes) -> Exception:
         return RuntimeError(description)
     try:
         error, arguments, notes, text = loads(pickled)
+        if isinstance(error, CallFailedError) and error.code in _native.OWN_CODES:
+            # Such a code tells of a call that the function has made.
+            return RpcError(description)
         if notes is not None:
             vars(error)["__notes__"] = notes
         set_arguments(error, tuple(arguments))
@@ -129,10 +135,13 @@ def rebuild(description: str, pickled: bytes) -> Exception:
         return RuntimeError(f"Original exception on remote side was lost in pickling ({problem!r}). {description}")
 
 
-def _passed_on(error: Exception) -> Exception:
+def _passed_on(error: E) -> E:
     """A function that lets another call's refusal through has run, so its own call must not seem refused."""
     if isinstance(error, WorkerLostError):
         error.refused = False
+    elif isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            _passed_on(member)
     return error
 
 
@@ -170,7 +179,7 @@ def duplicate(error: Exception) -> Exception:
 
 def explain_unpickling(error: BaseException, worker: str) -> BaseException:
     if not isinstance(error, AttributeError | ImportError):
-        return error
+        return _passed_on(error)
     advice = "The RPC pickler does not serialize the code of importable functions and classes, only their names"
     explained = type(error) if type(error) in (AttributeError, ModuleNotFoundError) else ImportError
     return explained(f"{worker} cannot unpickle the message: {error}. {advice}, so each worker must have them")

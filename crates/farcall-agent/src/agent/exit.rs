@@ -54,7 +54,8 @@ impl Exit {
             return Ok(());
         }
         // A group cannot finish while the caller waits for its answer.
-        if agent.awaits_group(self.manner) || !self.origin.as_ref().is_some_and(Served::can_wait) {
+        let can_wait = |call: &Served| call.can_wait() && !agent.caller.is_calling(call.origin().0);
+        if agent.awaits_group(self.manner) || !self.origin.as_ref().is_some_and(can_wait) {
             return Ok(());
         }
         let _place = agent.scheduler.waiter(true).parked();
@@ -91,19 +92,25 @@ impl Exit {
         let (Agent { leaving, snapshots, actors, messenger, local, .. }, due) = (&*self.agent, self.deadline);
         // A function may have left its answer to a future that nothing will ever complete.
         let answers_due = if self.manner == Manner::Leave { None } else { deadline(local.timeout()) };
+        // This comes first, since a generator that makes calls keeps the worker from ever being idle.
+        self.give_streams_time()?;
         match self.agent.awaits_group(self.manner) {
             true => leaving.await_group(due)?,
             false => leaving.drain(due, answers_due, || snapshots.is_being_read())?,
         }
         actors.stop_restarting();
-        if self.manner == Manner::Leave {
-            // A stream may be endless, and its generator needs time to wind up.
-            let allowed = due.map(|due| due - self.began).or(local.timeout());
-            leaving.await_streams(allowed.and_then(|allowed| self.began.checked_add(allowed / 2)))?;
-        }
         leaving.close_streams(due)?;
         leaving.flush_to_clients(due)?;
         messenger.pairs.await_settlements(due)
+    }
+
+    /// A stream may be endless, and its generator needs time to wind up. So it gets half of the time to leave in.
+    fn give_streams_time(&self) -> Result<(), Error> {
+        if self.manner != Manner::Leave {
+            return Ok(());
+        }
+        let allowed = self.deadline.map(|due| due - self.began).or(self.agent.local.timeout());
+        self.agent.leaving.await_streams(allowed.and_then(|allowed| self.began.checked_add(allowed / 2)))
     }
 }
 

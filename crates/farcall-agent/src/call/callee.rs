@@ -327,6 +327,8 @@ impl Callee {
                 self.door.begin_late_call();
                 request.responder.lateness = Some(made);
             }
+            // A stream has no end at which to tell whether it has made calls, and is about to be closed anyway.
+            Admission::Late(_) if !request.is_own() => return Err(self.refusal()),
             Admission::Late(_) | Admission::Free => {}
         }
         Ok(())

@@ -281,6 +281,11 @@ impl Caller {
         self.table.lock().pending.values().filter(|call| !call.streams).cloned().collect()
     }
 
+    /// Whether a call to `callee` has not ended, streams apart.
+    pub fn is_calling(&self, callee: WorkerId) -> bool {
+        self.table.lock().pending.values().any(|call| !call.streams && call.callee() == Some(callee))
+    }
+
     /// The count of calls ever made, if none is in flight.
     pub fn made_if_idle(&self) -> Option<u64> {
         let made = self.made();

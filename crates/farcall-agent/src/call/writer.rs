@@ -298,11 +298,15 @@ impl Writers {
         self.close_where(|other| other == reader, &Error::Cancelled.into());
     }
 
+    pub fn close_all(&self) {
+        self.close_where(|_| true, &self.shutting_down());
+    }
+
     /// Closes every stream, and those that are opened from now on. A worker that is stopping waits for them to wind
     /// up, for at most [`GRACE`].
     pub fn shut(&self) {
         self.table.lock().is_shut = true;
-        self.close_where(|_| true, &self.shutting_down());
+        self.close_all();
         if self.local.is_leaving() && self.count() > 0 {
             let step = || if self.count() == 0 { Break(()) } else { Continue(GRACE) };
             let _the_rest_close_at_their_next_yield = self.scheduler.repeat(Some(Instant::now() + GRACE), step);

@@ -154,9 +154,11 @@ impl Leaving {
             .map_err(|stop| stop.into_error(|| Error::Timeout("this worker's calls to end".into())))
     }
 
-    /// Waits for the streams that this worker writes to end by themselves, but no longer than until `due`.
+    /// Waits for the streams that this worker writes to end by themselves, and at `due` closes those that are left.
     pub fn await_streams(&self, due: Option<Instant>) -> Result<(), Error> {
-        self.poll_until(due, || self.callee.writers.count() == 0)
+        self.poll_until(due, || self.callee.writers.count() == 0)?;
+        self.callee.writers.close_all();
+        Ok(())
     }
 
     /// Waits for the functions that have shut this worker down to answer.

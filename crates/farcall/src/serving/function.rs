@@ -57,10 +57,10 @@ impl Function {
         F: Future<Output = Result<R, E>> + Send + 'static,
     {
         let function = Arc::new(function);
-        let begin = with_arguments(move |context, arguments, responder| {
+        let begin = with_arguments(move |context: Context<C>, arguments, responder| {
             let (function, is_kept) = (function.clone(), responder.creates());
             Ok(Begun::Future(Box::pin(async move {
-                let result = function(context, arguments).await.map_err(Trouble::failed)?;
+                let result = function(context.for_task(), arguments).await.map_err(Trouble::failed)?;
                 Answer::new::<C, R>(result, is_kept)
             })))
         });

@@ -61,6 +61,18 @@ async fn functions_run_within_the_users_executor_and_start_in_order() {
     server.stop();
 }
 
+#[tokio::test]
+async fn a_function_that_leaves_from_a_blocking_thread_still_answers() {
+    let folder = TempDir::new().unwrap();
+    let server = on_tokio(builder(0)).async_function("quit", |context, ()| async move {
+        Ok(tokio::task::spawn_blocking(move || context.worker().leave(DEADLINE)).await??)
+    });
+    let _server = server.join_async(backend(&folder)).await.unwrap();
+    let client = builder(1).join_async(backend(&folder)).await.unwrap();
+    assert_eq!(client.call_async("w0", "quit", ()).await, Ok(()));
+    client.stop();
+}
+
 #[test]
 fn an_asynchronous_function_can_fail_and_panic() {
     async fn act(panics: bool) -> Result<(), BoxError> {
