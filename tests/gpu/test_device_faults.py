@@ -68,7 +68,7 @@ def test_a_worker_serves_calls_while_it_waits_for_the_device(mapped):
 
 
 async def answer_late():
-    KEPT[:] = filled(4), torch.ones(3)
+    KEPT[:] = filled(4), torch.ones(3), filled(0)
     torch.cuda.synchronize()
     hold()
     post("held")
@@ -76,8 +76,9 @@ async def answer_late():
 
 
 async def change_what_was_returned():
-    for tensor in KEPT:
-        tensor.zero_()
+    # The simulator computes `zero_` at once, after all the work that is held. A plain copy only joins the queue.
+    KEPT[0].copy_(KEPT[2])
+    KEPT[1].zero_()
 
 
 def test_a_coroutine_whose_result_waits_for_the_device_does_not_hold_the_event_loop(mapped):
@@ -85,7 +86,7 @@ def test_a_coroutine_whose_result_waits_for_the_device_does_not_hold_the_event_l
     def _():
         exchange(1)
         # On a real GPU, a kernel's first launch waits for the others.
-        rpc.rpc_sync("w1", lambda: filled(1).add_(1).zero_().clone())
+        rpc.rpc_sync("w1", lambda: filled(1).add_(1).clone())
         future = rpc.rpc_async("w1", answer_late)
         wait_for("held")
         rpc.rpc_sync("w1", change_what_was_returned)
