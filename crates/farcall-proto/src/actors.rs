@@ -148,6 +148,7 @@ impl<R: Clone> Actors<R> {
                 self.take_announcement(from, instance, name);
             }
             Note::Withdraw(instance) => self.take_withdrawal(from, instance),
+            Note::Superseded(instance) => self.take_supersession(from, instance),
             Note::Ask(instance, lookup) => self.hand_over(from, instance, lookup),
             Note::Await(actor) => self.add_awaiter(from, actor),
             Note::Dismiss(actor) => {

@@ -212,6 +212,12 @@ impl<R: Clone> Actors<R> {
         self.effects.push(Effect::Moved(actor));
     }
 
+    pub(super) fn take_supersession(&mut self, owner: WorkerId, instance: InstanceId) {
+        if let Some(followed) = self.followed.get_mut(&instance.actor) {
+            followed.is_stale |= (followed.generation, followed.owner) == (instance.generation, owner);
+        }
+    }
+
     pub(super) fn take_end_of_restarts(&mut self, actor: ActorId) {
         if let Some(followed) = self.followed.get_mut(&actor) {
             followed.is_over = true;

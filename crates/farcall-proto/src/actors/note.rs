@@ -103,4 +103,6 @@ pub enum Note {
     Stop(InstanceId),
     /// The answer to `Stop`. The creator gets it too.
     Stopped(InstanceId),
+    /// From an owner: I have ended this instance, since there is a later one.
+    Superseded(InstanceId),
 }

@@ -30,7 +30,7 @@ impl<R: Clone> Actors<R> {
         }
         let owns_successor = self.owned.range(instance.actor.instances()).any(|(other, _)| *other > instance);
         if owns_successor || self.has_heard_of_successor(instance) {
-            self.effects.push(Effect::End(instance, Ending::Superseded));
+            self.give_way(instance);
             return true;
         }
         self.supersede(instance);
@@ -53,7 +53,7 @@ impl<R: Clone> Actors<R> {
 
     /// Notes that no reference to an instance is left.
     pub fn disown(&mut self, instance: InstanceId) {
-        self.end(instance, Ending::Stopped);
+        self.end(instance);
     }
 
     /// Decides whether `instance` may have `name`, as far as this worker is concerned.
@@ -100,9 +100,9 @@ impl<R: Clone> Actors<R> {
         self.send(instance.actor.creator, Note::Placed(instance, Err(holder)));
     }
 
-    fn end(&mut self, instance: InstanceId, ending: Ending) {
+    fn end(&mut self, instance: InstanceId) {
         if self.remove(instance) {
-            self.effects.push(Effect::End(instance, ending));
+            self.effects.push(Effect::End(instance, Ending::Stopped));
         }
     }
 
@@ -121,12 +121,19 @@ impl<R: Clone> Actors<R> {
     pub(super) fn supersede(&mut self, later: InstanceId) {
         let first = InstanceId { generation: 0, ..later };
         for earlier in self.owned.range(first..later).map(|(earlier, _)| *earlier).collect::<Vec<_>>() {
-            self.end(earlier, Ending::Superseded);
+            self.remove(earlier);
+            self.give_way(earlier);
         }
     }
 
+    /// The note goes before the failures of the instance's calls, which may come before the successor's announcement.
+    fn give_way(&mut self, instance: InstanceId) {
+        self.broadcast(&Note::Superseded(instance));
+        self.effects.push(Effect::End(instance, Ending::Superseded));
+    }
+
     pub(super) fn stop_instance(&mut self, from: WorkerId, instance: InstanceId) {
-        self.end(instance, Ending::Stopped);
+        self.end(instance);
         self.send(from, Note::Stopped(instance));
         if from != instance.actor.creator {
             self.send(instance.actor.creator, Note::Stopped(instance));

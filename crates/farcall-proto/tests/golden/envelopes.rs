@@ -36,7 +36,7 @@ fn charter() -> Charter {
     }
 }
 
-fn actor_notes() -> [actors::Note; 11] {
+fn actor_notes() -> [actors::Note; 12] {
     use actors::Note::*;
     [
         Claim(INSTANCE, "a".into()),
@@ -50,6 +50,7 @@ fn actor_notes() -> [actors::Note; 11] {
         Over(ACTOR),
         Stop(INSTANCE),
         Stopped(INSTANCE),
+        Superseded(INSTANCE),
     ]
 }
 

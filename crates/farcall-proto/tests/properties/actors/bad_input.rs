@@ -26,7 +26,7 @@ fn any_name(rng: &mut Rng) -> String {
 fn any_note(rng: &mut Rng) -> Note {
     let (instance, name) = (any_instance(rng), any_name(rng));
     let verdict = if rng.bool() { Ok(()) } else { Err(any_worker(rng)) };
-    match rng.u32(..11) {
+    match rng.u32(..12) {
         0 => Note::Claim(instance, name),
         1 => Note::Verdict(instance, verdict),
         2 => Note::Placed(instance, verdict),
@@ -37,6 +37,7 @@ fn any_note(rng: &mut Rng) -> Note {
         7 => Note::Dismiss(instance.actor),
         8 => Note::Over(instance.actor),
         9 => Note::Stop(instance),
+        10 => Note::Superseded(instance),
         _ => Note::Stopped(instance),
     }
 }

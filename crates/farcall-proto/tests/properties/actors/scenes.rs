@@ -1,7 +1,7 @@
 //! Known races, each in many orders.
 
 use farcall_proto::WorkerId;
-use farcall_proto::actors::{ActorId, Ending, InstanceId, Note};
+use farcall_proto::actors::{ActorId, Course, Ending, InstanceId, Note};
 
 use super::for_seeds;
 use super::world::{Event, Message, State, World};
@@ -90,6 +90,20 @@ fn an_owner_that_only_the_creator_has_lost_gives_way() {
         assert_eq!(world.running(actor), [(1, worker(2))]);
         assert_eq!(world.instances[&InstanceId { actor, generation: 0 }].state, State::Ended(Ending::Superseded));
         assert_eq!(world.position(worker(3), actor).owner, worker(2));
+    });
+}
+
+#[test]
+fn a_follower_that_has_heard_from_an_owner_which_gave_way_calls_it_no_more() {
+    for_seeds(SEEDS, 4, |world| {
+        let actor = followed_actor(world, worker(3), 1, &[1, 2]);
+        world.cut(worker(0), worker(1));
+        let is_unheard =
+            |event: &Event| matches!(event, Event::Deliver { from, to, .. } if (*from, *to) == (worker(1), worker(3)));
+        world.run_until(|world| world.instances[&InstanceId { actor, generation: 0 }].state != State::Running);
+        world.run_until(|world| !world.pending.iter().any(is_unheard));
+        assert!(matches!(world.course(worker(3), actor), Some(Course::Wait | Course::Call(1, _))));
+        world.settle();
     });
 }
 
