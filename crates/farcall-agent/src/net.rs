@@ -235,7 +235,7 @@ impl Network {
         let _peer = self.peers.write().all.remove(&client);
     }
 
-    pub fn live_peers(&self) -> Vec<Arc<Peer>> {
+    fn live_peers(&self) -> Vec<Arc<Peer>> {
         self.peers.read().live.values().cloned().collect()
     }
 

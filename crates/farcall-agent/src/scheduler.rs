@@ -208,7 +208,7 @@ impl Scheduler {
     }
 
     /// Whether the calling thread runs one of this scheduler's jobs.
-    pub fn is_in_job(&self) -> bool {
+    fn is_in_job(&self) -> bool {
         self.own_thread().is_some()
     }
 

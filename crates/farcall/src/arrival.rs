@@ -2,7 +2,7 @@
 
 use std::any::type_name;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use farcall_agent::{Agent, Incoming, Notify, Reply};
 use parking_lot::Mutex;
@@ -12,6 +12,7 @@ use crate::Error;
 use crate::codec::Codec;
 use crate::error::convert;
 use crate::message::{Located, Received};
+use crate::waking::Sleeper;
 
 /// The message of a call that has succeeded.
 pub(crate) fn result_of(agent: &Agent, reply: Result<Reply, farcall_agent::Error>) -> Result<Incoming, Error> {
@@ -41,8 +42,7 @@ pub(crate) fn decode<C: Codec, R: DeserializeOwned>(result: Received) -> Result<
 #[derive(Default)]
 pub(crate) struct Arrival {
     received: Mutex<Option<Result<Received, Error>>>,
-    /// Set before `received` is looked at, and taken after that is set.
-    waker: Mutex<Option<Waker>>,
+    sleeper: Sleeper,
     done: Notify,
 }
 
@@ -53,10 +53,7 @@ impl Arrival {
         agent.spawn(move || {
             let received = receive(message);
             *shared.received.lock() = Some(received);
-            let waker = shared.waker.lock().take();
-            if let Some(waker) = waker {
-                waker.wake();
-            }
+            shared.sleeper.wake();
             shared.done.notify();
         });
         arrival
@@ -67,7 +64,7 @@ impl Arrival {
     }
 
     pub fn poll(&self, context: &Context<'_>) -> Poll<Result<Received, Error>> {
-        *self.waker.lock() = Some(context.waker().clone());
+        self.sleeper.note(context);
         self.received.lock().take().map_or(Poll::Pending, Poll::Ready)
     }
 }

@@ -6,11 +6,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::task::{Context, Poll, Wake, Waker, ready};
+use std::task::{Context, Poll, Wake, ready};
 use std::time::Instant;
 
 use farcall_agent::{Incoming, Next, StreamReader, Timer, deadline};
-use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
 use crate::Error;
@@ -18,6 +17,7 @@ use crate::arrival::{Arrival, decode, receive, result_of};
 use crate::codec::Codec;
 use crate::error::convert;
 use crate::message::Received;
+use crate::waking::Sleeper;
 
 /// The items of a stream, in order. Await [`next`](Self::next) on any executor, use it as a `futures` stream, or
 /// block in a `for` loop. Dropping it closes the stream.
@@ -57,17 +57,14 @@ struct Reading {
 /// Wakes whichever task has polled last.
 #[derive(Default)]
 struct Bell {
-    waker: Mutex<Option<Waker>>,
+    sleeper: Sleeper,
     /// Whether the next item will ring it.
     is_hung: AtomicBool,
 }
 
 impl Wake for Bell {
     fn wake(self: Arc<Self>) {
-        let waker = self.waker.lock().take();
-        if let Some(waker) = waker {
-            waker.wake();
-        }
+        self.sleeper.wake();
     }
 }
 
@@ -140,7 +137,7 @@ impl Reading {
 
     /// Has the task woken by the next item, or gives the error of a wait that has taken too long.
     fn watch(&mut self, context: &Context<'_>) -> Poll<Error> {
-        *self.bell.waker.lock() = Some(context.waker().clone());
+        self.bell.sleeper.note(context);
         if self.alarm.take_if(|(due, _)| *due <= Instant::now()).is_some() {
             return Poll::Ready(convert(self.reader.timed_out()));
         }

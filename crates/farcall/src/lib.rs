@@ -55,6 +55,7 @@ mod rref;
 mod serving;
 pub mod store;
 mod tensor;
+mod waking;
 mod worker;
 
 pub use arguments::{Arguments, Parameters};

@@ -8,7 +8,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use async_task::Runnable;
 use farcall_proto::WorkerId;
@@ -18,6 +18,7 @@ use rustc_hash::FxHashMap;
 
 use super::answer::{self, Duty, Trouble};
 use super::function::Later;
+use crate::waking::Sleeper;
 
 /// Asynchronous functions that may have started and not ended. They hold no thread, so nothing else would bound them.
 const MOST_TASKS: usize = 65_536;
@@ -35,7 +36,7 @@ pub(super) struct Tasks {
 struct Task {
     /// Locked while it is polled.
     future: Mutex<Option<Boxed>>,
-    waker: Mutex<Option<Waker>>,
+    sleeper: Sleeper,
     is_cancelled: AtomicBool,
 }
 
@@ -89,7 +90,7 @@ impl Tasks {
         let (call, function) = (work.duty.responder.served(), work.duty.function.clone());
         let agent = work.duty.responder.agent().clone();
         let future = Mutex::new(Some(Box::pin(run(work)) as Boxed));
-        let task = Arc::new(Task { future, waker: Mutex::default(), is_cancelled: AtomicBool::new(false) });
+        let task = Arc::new(Task { future, sleeper: Sleeper::default(), is_cancelled: AtomicBool::new(false) });
         let handle = Handle { tasks: self.clone(), origin: call.origin(), task: task.clone() };
         let _earlier_part_of_the_stream = self.running.lock().insert(handle.origin, task);
         // Looked at only now, so that neither can fall in between.
@@ -127,16 +128,13 @@ impl Tasks {
 impl Task {
     fn cancel(&self) {
         self.is_cancelled.store(true, SeqCst);
-        let waker = self.waker.lock().take();
-        if let Some(waker) = waker {
-            waker.wake();
-        }
+        self.sleeper.wake();
     }
 }
 
 impl Handle {
     fn poll(&self, context: &mut Context<'_>) -> Poll<()> {
-        *self.task.waker.lock() = Some(context.waker().clone());
+        self.task.sleeper.note(context);
         match &mut *self.task.future.lock() {
             Some(future) if !self.task.is_cancelled.load(SeqCst) => future.as_mut().poll(context),
             _ => Poll::Ready(()),
