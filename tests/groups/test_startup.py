@@ -9,6 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from farcall import rpc
+from farcall._joining.store import _QuietTcpStore
 from harness import init, ping, post, shut_down, until, wait_for
 
 
@@ -170,6 +171,22 @@ def test_ctrl_c_ends_the_wait_for_the_others(cluster, rank):
     worker.result()
     assert listening(worker) == []
     worker.do(init, 0, 1)
+
+
+def test_ctrl_c_is_heard_while_the_stores_error_is_put_into_words(cluster):
+    # `str` runs the handlers of signals that have come, as this does.
+    class Refused(OSError):
+        def __str__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    def refuse(self):
+        raise Refused
+
+    @cluster.worker().do
+    def _():
+        _QuietTcpStore._open_client = refuse
+        with pytest.raises(KeyboardInterrupt):
+            init(1, 2)
 
 
 def test_each_waiting_worker_says_which_ranks_are_missing(cluster, monkeypatch):

@@ -85,9 +85,13 @@ impl Foreign {
     /// `OSError` is a failure that may pass. Ctrl-C, or a fault that will not, must end the wait that this is part of.
     fn call<T>(&self, call: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> io::Result<T> {
         attach(|py| {
-            call(self.0.bind(py)).map_err(|error| match error.is_instance_of::<PyOSError>(py) {
-                true => io::Error::other(error.value(py).to_string()),
-                false => io::Error::other(interrupt_with(error)),
+            call(self.0.bind(py)).map_err(|error| {
+                // `str` runs signal handlers, and `to_string` would swallow what they raise.
+                let text = if error.is_instance_of::<PyOSError>(py) { error.value(py).str() } else { Err(error) };
+                match text {
+                    Ok(text) => io::Error::other(text.to_string_lossy().into_owned()),
+                    Err(fatal) => io::Error::other(interrupt_with(fatal)),
+                }
             })
         })
     }
