@@ -28,9 +28,10 @@ from farcall.autograd._patches import prepare
 from farcall.autograd._recorder import Recorder
 from farcall.channels._adapters import PlainAdapter
 from farcall.channels._staged import StagedChannel
-from farcall.serialization import _blocks, _by_name, _exceptions, _importing, _main, _pickling, _tensors
+from farcall.serialization import _blocks, _exceptions, _importing, _main, _packed, _pickling, _tensors
 from farcall.serialization._by_value import BY_VALUE_MODULES
 from farcall.serialization._exception_fields import reduce_exception
+from farcall.serialization._moves import guard_moves
 
 __all__ = ["connect"]
 
@@ -43,6 +44,7 @@ def connect() -> None:
     """Called before an agent starts."""
     if _native.IS_DEBUG_BUILD:
         warnings.warn("farcall was built without optimization, and is many times slower", RuntimeWarning, stacklevel=2)
+    guard_moves()
     _native.connect(
         SimpleNamespace(
             tensor_type=torch.Tensor,

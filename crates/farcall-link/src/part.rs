@@ -15,7 +15,10 @@ use crate::{Buffer, Pool, bulk};
 pub struct Part<'a> {
     start: *const u8,
     runs: Runs,
-    owner: Option<Arc<dyn Send + Sync>>,
+    /// Lives as long as the part does.
+    held: Option<Arc<dyn Send + Sync>>,
+    /// Whether that keeps the bytes readable beyond the lifetime.
+    is_owned: bool,
     lifetime: PhantomData<&'a [u8]>,
 }
 
@@ -26,7 +29,8 @@ unsafe impl Sync for Part<'_> {}
 
 impl<'a> From<&'a [u8]> for Part<'a> {
     fn from(bytes: &'a [u8]) -> Self {
-        Self { start: bytes.as_ptr(), runs: Runs::contiguous(bytes.len() as u64), owner: None, lifetime: PhantomData }
+        // SAFETY: the bytes are borrowed for 'a.
+        unsafe { Self::from_raw(bytes.as_ptr(), Runs::contiguous(bytes.len() as u64)) }
     }
 }
 
@@ -48,7 +52,7 @@ impl<'a> Part<'a> {
         let owner = Arc::new(bytes);
         let bytes = (*owner).as_ref();
         let (start, runs) = (bytes.as_ptr(), Runs::contiguous(bytes.len() as u64));
-        Self { start, runs, owner: Some(owner), lifetime: PhantomData }
+        Self { start, runs, held: Some(owner), is_owned: true, lifetime: PhantomData }
     }
 
     /// A part that reads `runs` from `start`.
@@ -59,7 +63,14 @@ impl<'a> Part<'a> {
     /// can tear them but do no other harm.
     #[doc(hidden)]
     pub unsafe fn from_raw(start: *const u8, runs: Runs) -> Self {
-        Self { start, runs, owner: None, lifetime: PhantomData }
+        Self { start, runs, held: None, is_owned: false, lifetime: PhantomData }
+    }
+
+    /// The same borrowed bytes, with a `guard` that is let go once nothing reads them any more.
+    #[doc(hidden)]
+    pub fn holding(self, guard: Arc<dyn Send + Sync>) -> Self {
+        assert!(self.held.is_none(), "a part holds one thing only");
+        Self { held: Some(guard), ..self }
     }
 
     /// The same bytes, for as long as anybody needs them.
@@ -69,7 +80,7 @@ impl<'a> Part<'a> {
     /// They must stay readable while `owner` lives.
     #[doc(hidden)]
     pub unsafe fn kept_by(self, owner: Arc<dyn Send + Sync>) -> Part<'static> {
-        Part { start: self.start, runs: self.runs, owner: Some(owner), lifetime: PhantomData }
+        Part { start: self.start, runs: self.runs, held: Some(owner), is_owned: true, lifetime: PhantomData }
     }
 
     /// Bytes in the part.
@@ -81,7 +92,7 @@ impl<'a> Part<'a> {
     ///
     /// The result must not be read after `'a` ends.
     pub(crate) unsafe fn unbound(self) -> Part<'static> {
-        Part { start: self.start, runs: self.runs, owner: self.owner, lifetime: PhantomData }
+        Part { start: self.start, runs: self.runs, held: self.held, is_owned: self.is_owned, lifetime: PhantomData }
     }
 
     /// Fills `target` with the bytes from `from` on, and returns how many there were.
@@ -131,7 +142,7 @@ impl Bytes for Part<'_> {
     }
 
     fn is_borrowed(&self) -> bool {
-        self.owner.is_none() && self.size() > 0
+        !self.is_owned && self.size() > 0
     }
 
     fn visit<'s>(&'s self, from: u64, mut each: impl FnMut(&'s [u8]) -> ControlFlow<()>) -> ControlFlow<()> {

@@ -51,7 +51,7 @@ mod _native {
         share::{copy_bytes, fetch_spans},
         store::PyTcpStore,
         stream::PyStreamReader,
-        values::{function::find_global, naming::goes_by_name, reduce, set_pickler},
+        values::{function::find_global, moves::move_when_unread, naming::goes_by_name, reduce, set_pickler},
     };
     use pyo3::prelude::*;
 

@@ -16,6 +16,7 @@ mod dlpack;
 pub mod function;
 mod gradients;
 mod memory;
+pub mod moves;
 pub mod naming;
 mod objects;
 mod packed;

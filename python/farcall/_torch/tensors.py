@@ -1,5 +1,6 @@
 """What sending tensors needs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ __all__ = [
     "sparse_values",
     "storage_identity",
     "without_subclass_functions",
+    "wrap_moves_to_shared_memory",
 ]
 
 from_dlpack = optional("torch._C._from_dlpack", "receiving tensors at full speed", torch.from_dlpack)
@@ -71,3 +73,10 @@ _JAGGED = {
 def jagged_options(tensor: torch.Tensor) -> dict[str, Any]:
     """What `nested_tensor_from_jagged` needs besides the values, offsets and lengths."""
     return {option: read(tensor) for option, read in _JAGGED.items()}
+
+
+def wrap_moves_to_shared_memory(wrap: Callable[[Callable[..., Any]], Any]) -> None:
+    """Replace the methods through which `share_memory_()` and `torch.multiprocessing` move a storage."""
+    for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
+        if move := optional(f"torch.UntypedStorage.{name}", "making share_memory_() wait for sends", None):
+            setattr(torch.UntypedStorage, name, wrap(move))

@@ -14,6 +14,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::dlpack;
+use super::moves::{Reading, ended_moves};
 use crate::errors::RpcError;
 use crate::fallible::Refused;
 use crate::hooks::hooks;
@@ -22,10 +23,14 @@ use crate::hooks::hooks;
 pub struct Captured {
     pub tensor: Py<PyAny>,
     /// Keeps the memory even if another thread gives the tensor new data while it streams.
-    _storage: Py<PyAny>,
+    storage: Py<PyAny>,
     dtype: DataType,
     device: Device,
     view: View,
+    /// Bytes from the storage's start to the view's.
+    offset: u64,
+    /// What [`ended_moves`] gave before the view was read.
+    moves_before: u64,
     pub requires_grad: bool,
 }
 
@@ -80,20 +85,32 @@ impl Captured {
         if !hooks.plain_dtypes.bind(py).contains(dtype)? || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
             return Ok(None);
         }
+        let moves_before = ended_moves();
         let found = match read_on_host(tensor)? {
             Some((dtype, view)) => Some((dtype, Device::CPU, view)),
             None if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? => None,
             None => Self::locate(tensor)?,
         };
         let Some((dtype, device, view)) = found else { return Ok(None) };
-        let conjugate = dtype.code == 5 && tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?;
-        let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
-        if conjugate || !lies_within(&view, &device, &storage)? {
+        if dtype.code == 5 && tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()? {
             return Ok(None);
         }
+        let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+        let Some(offset) = offset_within(&view, &device, &storage)? else {
+            let has_moved = read_on_host(tensor)?.is_some_and(|(_, now)| now.start != view.start);
+            return if has_moved { Self::read(tensor) } else { Ok(None) };
+        };
         let requires_grad = tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
-        let (tensor, _storage) = (tensor.clone().unbind(), storage.unbind());
-        Ok(Some(Self { tensor, _storage, dtype, device, view, requires_grad }))
+        let (tensor, storage) = (tensor.clone().unbind(), storage.unbind());
+        Ok(Some(Self { tensor, storage, dtype, device, view, offset, moves_before, requires_grad }))
+    }
+
+    /// Its storage may have been moved to shared memory since it was captured.
+    fn view_now(&self, py: Python<'_>) -> PyResult<View> {
+        if self.moves_before == ended_moves() {
+            return Ok(self.view.clone());
+        }
+        Ok(View { start: start_of(self.storage.bind(py), &self.device)? + self.offset, ..self.view.clone() })
     }
 
     /// On an accelerator each storage is an address space of its own, so no pointer is needed.
@@ -132,12 +149,16 @@ fn read_on_host(tensor: &Bound<'_, PyAny>) -> PyResult<Option<(DataType, View)>>
     Ok(found)
 }
 
-/// A storage can be shrunk under its tensors, as FSDP does to parameters that are not in use.
-fn lies_within(view: &View, device: &Device, storage: &Bound<'_, PyAny>) -> PyResult<bool> {
-    let Some(span @ 1..) = span(&view.shape, &view.strides, view.item_size) else { return Ok(true) };
-    let on_host = *device == Device::CPU;
-    let first = if on_host { storage.call_method0(intern!(storage.py(), "data_ptr"))?.extract()? } else { 0 };
-    Ok(view.start >= first && view.start - first + span <= storage.len()? as u64)
+fn start_of(storage: &Bound<'_, PyAny>, device: &Device) -> PyResult<u64> {
+    if *device == Device::CPU { storage.call_method0(intern!(storage.py(), "data_ptr"))?.extract() } else { Ok(0) }
+}
+
+/// `None` if the view does not lie within the storage. That can be shrunk under its tensors, as FSDP does to
+/// parameters that are not in use.
+fn offset_within(view: &View, device: &Device, storage: &Bound<'_, PyAny>) -> PyResult<Option<u64>> {
+    let Some(span @ 1..) = span(&view.shape, &view.strides, view.item_size) else { return Ok(Some(0)) };
+    let size = storage.len()? as u64;
+    Ok(view.start.checked_sub(start_of(storage, device)?).filter(|offset| offset + span <= size))
 }
 
 /// Adds the blocks and descriptors of `tensors` to a message.
@@ -145,13 +166,20 @@ pub fn lay_out<'a>(py: Python<'_>, tensors: &'a [Captured], message: &mut Outgoi
     if tensors.is_empty() {
         return Ok(());
     }
-    let plan = layout::plan(&tensors.iter().map(|tensor| tensor.view.clone()).collect::<Vec<_>>());
+    let reading = Reading::begin(py, tensors.iter().map(|tensor| &tensor.storage))?;
+    let mut views = Vec::with_capacity(tensors.len());
+    for tensor in tensors {
+        views.push(tensor.view_now(py)?);
+    }
+    let plan = layout::plan(&views);
     message.blocks.reserve_exact(plan.blocks.len());
     for layout::Block { view, start, runs } in plan.blocks {
         let (Captured { tensor, device, .. }, size) = (&tensors[view], runs.size());
         let block = if *device == Device::CPU {
-            // SAFETY: the runs lie within the memory of the tensors that the plan was made from, which are borrowed for 'a.
-            Block::Host(unsafe { Part::from_raw(ptr::with_exposed_provenance(start as usize), runs) })
+            // SAFETY: the runs lie within the memory of the tensors that the plan was made from, which are borrowed
+            // for 'a. That memory is not moved while `reading` lives.
+            let part = unsafe { Part::from_raw(ptr::with_exposed_provenance(start as usize), runs) };
+            Block::Host(part.holding(reading.clone()))
         } else {
             let arguments = (tensor, start, runs.length, runs.steps.to_vec());
             Block::Foreign(Box::new(hooks(py).device_block.call1(py, arguments)?.extract::<DeviceBlock>(py)?))
