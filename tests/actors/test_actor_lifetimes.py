@@ -62,6 +62,13 @@ def test_a_handle_travels_and_stays_equal_to_itself(user):
                 pickle.dumps(handle)
 
 
+def test_a_method_that_is_called_on_the_handle_itself_names_the_way_to_call_it(user):
+    @user.do
+    def _():
+        with pytest.raises(AttributeError, match=r"handle\.rpc_sync\(\)\.read\(\.\.\.\)"):
+            rpc.actor("w1", Log, restarts=sys.maxsize).read()
+
+
 def test_a_methods_error_leaves_the_actor_as_it_was(user):
     @user.do
     def _():

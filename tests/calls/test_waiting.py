@@ -127,3 +127,14 @@ def test_asyncios_waits_take_references_and_can_be_repeated(caller, where):
             asyncio.run(wait_for_references(slow))
         else:
             rpc.rpc_sync(where, wait_for_references, (slow,))
+
+
+@pytest.mark.parametrize("wait", [farcall.rpc.wait_all, torch.futures.wait_all, torch.futures.collect_all])
+def test_waiting_for_what_is_no_future_names_the_function_that_takes_it(caller, wait):
+    @caller.do
+    def _():
+        with pytest.raises(TypeError, match=r"not a PyRRef\. For references use as_completed"):
+            wait([rpc.rpc_async("w1", abs, (1,)), rpc.remote("w1", abs, (1,))])
+        assert [done.to_here() for done in farcall.rpc.as_completed([rpc.remote("w1", abs, (-1,))])] == [1]
+        with farcall.rpc.Executor() as pool, pytest.raises(TypeError, match=r"concurrent\.futures\.wait"):
+            wait([pool.submit(abs, 1)])

@@ -249,3 +249,19 @@ def test_a_worker_that_waits_in_shutdown_still_streams(cluster):
     assert reader.do(take, "stream") == list(range(1, 5000))
     shut_down(reader)
     writer.result()
+
+
+def test_aclosing_closes_the_generator(reader):
+    async def read_one():
+        async with contextlib.aclosing(stream := kept_stream("open")):
+            return await anext(stream)
+
+    reader.do(keep, "open", plain_stream, count)
+    assert reader.do(lambda: asyncio.run(read_one())) == 1
+    wait_for("closed")
+
+
+@pytest.mark.parametrize("generator", [count, count_async])
+def test_a_plain_call_of_a_generator_points_to_streams(reader, generator):
+    with pytest.raises(TypeError, match=r"generator' object\. To get a generator's items, use rpc_stream"):
+        reader.do(rpc.rpc_sync, "w1", generator)

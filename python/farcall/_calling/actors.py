@@ -1,8 +1,7 @@
 """Actors: objects on a worker whose methods take turns, and which can have a name and be made again."""
 
-import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, Self, TypeVar, cast
 
 from farcall import _native
 from farcall._base import this_worker
@@ -63,6 +62,14 @@ class ActorRef(Generic[T_co]):
     def stop(self, timeout: float = UNSET_TIMEOUT) -> None:
         """End the actor for good, and wait until its name is free. Methods that run finish, and all others fail."""
         self._handle.stop(timeout)
+
+    # A type checker would take it for a promise that every attribute exists.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(
+                f"an ActorRef has no attribute {name!r}. To call that method, write handle.rpc_sync().{name}(...)"
+            )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ActorRef) and self._handle.id == other._handle.id

@@ -20,6 +20,16 @@ T = TypeVar("T")
 _mirrors: "weakref.WeakKeyDictionary[StockFuture[Any], Future[None]]" = weakref.WeakKeyDictionary()
 
 
+def _check_futures(futures: list[Any]) -> None:
+    for future in futures:
+        # torch has an error of its own for None.
+        if future is not None and not hasattr(future, "wait"):
+            raise TypeError(
+                f"only the futures of farcall and of torch can be waited for here, not a {type(future).__name__}. "
+                "For references use as_completed, and for an Executor's futures concurrent.futures.wait"
+            )
+
+
 def _any_promise(futures: list[StockFuture[Any]]) -> _native.Promise | None:
     return next((future._promise for future in futures if isinstance(future, Future)), None)
 
@@ -52,6 +62,7 @@ def _failure(future: StockFuture[Any]) -> Exception | None:
 def wait_all(futures: Iterable[StockFuture[T]]) -> list[T]:
     """Wait for every future and return their results. Raise as soon as one of them fails."""
     futures = list(futures)
+    _check_futures(futures)
     if (promises := _promises(futures)) is None:
         collect_stock(futures).wait()
     elif (failed := _native.wait_all(promises, None)) is not None and failed < len(futures):
@@ -67,6 +78,7 @@ def collect_all(futures: Iterable[StockFuture[T]]) -> StockFuture[list[StockFutu
 
 def collect(futures: list[StockFuture[Any]], value: list[StockFuture[Any]]) -> StockFuture[list[StockFuture[Any]]]:
     """`collect_all`, with `value` as its result. That must be `futures` if they are all torch's."""
+    _check_futures(futures)
     known = _any_promise(futures)
     if not futures and this_worker.is_active():
         return completed(this_worker.native().promise(), value)

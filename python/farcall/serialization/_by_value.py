@@ -5,7 +5,7 @@ import io
 import pkgutil
 import sys
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import AsyncGeneratorType, FunctionType, GeneratorType, ModuleType
 from typing import Any, ForwardRef
 
 import cloudpickle
@@ -46,6 +46,8 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is ForwardRef and ARE_LAZY:
             # It may hold all the globals of its module.
             return kind, (value.__forward_arg__,)
+        if kind in (GeneratorType, AsyncGeneratorType):
+            raise TypeError(f"cannot pickle {kind.__name__!r} object. To get a generator's items, use rpc_stream")
         if is_operator(value):
             return pkgutil.resolve_name, (f"torch:ops.{value}",)
         return reduce_script(value)
