@@ -5,6 +5,7 @@ import inspect
 from inspect import Parameter
 
 MODULES = ["rpc", "rpc.functions", "rpc.backend_registry", "autograd", "optim", "nn", "channels", "serialization"]
+MODULES += ["weights"]
 POSITIONAL = {"POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL"}
 VARIADIC = {"VAR_POSITIONAL", "VAR_KEYWORD"}
 

@@ -103,6 +103,8 @@ def test_bad_input_to_an_optimizer_is_named(caller):
             (ValueError, "learning rate", lambda: optimizer.set_lr([0.1, 0.2])),
             (ValueError, "saved groups", lambda: optimizer.load_state_dict({"state": {}, "param_groups": []})),
             (RuntimeError, "Could not find autograd context", lambda: optimizer.step(7)),
+            (NotImplementedError, "groups are fixed", lambda: optimizer.add_param_group({"params": references})),
+            (NotImplementedError, "each owner's optimizer", lambda: optimizer.register_step_pre_hook(print)),
         ]:
             with pytest.raises(kind, match=complaint):
                 mistake()
