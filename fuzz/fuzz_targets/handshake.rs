@@ -9,7 +9,7 @@ use farcall_proto::handshake::{
     Challenge, Hello, PREAMBLE, Proof, Purpose, Refusal, Response, Secret, Standing, Transcript, Verdict, foreign_card,
     step, step_length,
 };
-use farcall_proto::roster::{Roster, Snapshot};
+use farcall_proto::roster::{Listing, Roster};
 use farcall_proto::{WorkerId, decode, limits, negotiate};
 
 fn roster(size: Option<u32>) -> Roster {
@@ -80,9 +80,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let hello = Hello { target, target_name: "w".into(), purpose: Purpose::Probe, is_long: false, nonce: [0; 16] };
         assert_eq!(Transcript::new(&secret, &[0; 16], &hello, &[0; 16]).judge(verdict), Err(Refusal::Unproven));
     }
-    if let Ok(snapshot) = decode::<Snapshot>(bytes, "roster") {
+    if let Ok(listing) = decode::<Listing>(bytes, "roster") {
         let mut roster = roster(Some(4));
-        roster.adopt(snapshot);
+        roster.adopt(listing);
         check_members(&roster);
     }
 });

@@ -1,4 +1,4 @@
-"""All that the native module calls in Python."""
+"""The functions and types that the native module is given. It also calls methods of their objects, by name."""
 
 import asyncio
 import contextvars
@@ -49,9 +49,9 @@ def connect() -> None:
         SimpleNamespace(
             tensor_type=torch.Tensor,
             plain_dtypes=_tensors.PLAIN_DTYPES,
-            float8_codes=_by_name.FLOAT8_CODES,
-            float8_dtypes=_by_name.FLOAT8_DTYPES,
-            simplify=_by_name.simplify,
+            float8_codes=_packed.FLOAT8_CODES,
+            float8_dtypes=_packed.FLOAT8_DTYPES,
+            simplify=_packed.simplify,
             strided=torch.strided,
             to_dlpack=torch.to_dlpack,
             from_dlpack=from_dlpack,

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self, final
 __all__ = [
     "IS_DEBUG_BUILD",
     "OWN_CODES",
+    "PIECE",
     "Actor",
     "Agent",
     "Call",
@@ -56,6 +57,7 @@ __all__ = [
 
 IS_DEBUG_BUILD: bool
 OWN_CODES: list[str]
+PIECE: int
 
 _Stamp = tuple[int, int, int]
 _Edge = tuple[_Stamp, int]

@@ -34,7 +34,7 @@ def test_bad_arguments_are_refused_at_once(user):
     def _():
         for error, text, to, cls, options in [
             (ValueError, "concurrency must be at least 1", "w1", Log, {"concurrency": 0}),
-            (TypeError, "concurrency must be a whole number", "w1", Log, {"concurrency": 1.5}),
+            (TypeError, "concurrency must be an int", "w1", Log, {"concurrency": 1.5}),
             (ValueError, "restarts must be at least 0", "w1", Log, {"restarts": -1}),
             (ValueError, "from 1 to 255 bytes", "w1", Log, {"name": ""}),
             (TypeError, "must be a string", "w1", Log, {"name": 1}),

@@ -333,7 +333,7 @@ def test_bad_arguments_are_named(cluster):
         (([],), ValueError, "workers is empty"),
         (([1.5],), TypeError, "workers holds 1.5"),
         (([-1],), ValueError, "rank -1 is not valid"),
-        ((None, -1), ValueError, "retries must not be negative"),
+        ((None, -1), ValueError, "retries must be at least 0"),
         ((None, "3"), TypeError, "retries must be an int"),
     ]:
         with pytest.raises(kind, match=text):

@@ -140,7 +140,7 @@ def test_bad_arguments_are_named():
         rpc.launch(idle, 1, start_method="thread")
     with pytest.raises(ValueError, match="on_death must be 'stop', 'continue' or 'restart'"):
         rpc.launch(idle, 1, on_death="ignore")
-    with pytest.raises(ValueError, match="max_restarts must not be negative"):
+    with pytest.raises(ValueError, match="max_restarts must be at least 0"):
         rpc.launch(idle, 1, max_restarts=-1)
 
 

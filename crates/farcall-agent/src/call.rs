@@ -3,6 +3,7 @@
 mod callee;
 mod caller;
 mod door;
+mod excused;
 mod line;
 mod pending;
 mod reader;

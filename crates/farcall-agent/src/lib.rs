@@ -22,6 +22,7 @@ mod runtime;
 mod scheduler;
 mod share;
 pub mod status;
+pub mod survey;
 #[cfg(test)]
 mod testing;
 mod throttle;

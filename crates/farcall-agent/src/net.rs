@@ -31,7 +31,7 @@ use farcall_proto::card::Card;
 use farcall_proto::envelope::{Control, Envelope, Fault, FaultKind};
 use farcall_proto::frame::{self, Fate};
 use farcall_proto::handshake::{Refusal, Standing};
-use farcall_proto::roster::Snapshot;
+use farcall_proto::roster::Listing;
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -84,7 +84,7 @@ pub(crate) trait Upcalls: Send + Sync {
 
     /// Makes a member of a worker that has dialed with this `standing`, or that has answered a dial. Gives the
     /// roster if it needs one.
-    fn admit(&self, card: &Card, standing: Option<Standing>) -> Result<(Arc<Peer>, Option<Snapshot>), Refusal>;
+    fn admit(&self, card: &Card, standing: Option<Standing>) -> Result<(Arc<Peer>, Option<Listing>), Refusal>;
 
     /// Whether this worker has joined, and so can say who has gone.
     fn has_joined(&self) -> bool;

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, thread};
 
 /// A thread copies so many bytes at a time. Up to this much, the calling thread copies all, through the cache.
-pub(crate) const STRIPE: usize = 8 << 20;
+pub(crate) const SLICE: usize = 8 << 20;
 /// A few threads use up the bandwidth of memory.
 const MOST_THREADS: usize = 8;
 
@@ -32,15 +32,15 @@ pub struct Stretch {
 pub unsafe fn copy_all(stretches: &[Stretch]) {
     let total: usize = stretches.iter().map(|stretch| stretch.length).sum();
     let cut = |&Stretch { target, source, length }| {
-        let part = move |at| Stretch { target: target + at, source: source + at, length: STRIPE.min(length - at) };
-        (0..length).step_by(STRIPE).map(part)
+        let part = move |at| Stretch { target: target + at, source: source + at, length: SLICE.min(length - at) };
+        (0..length).step_by(SLICE).map(part)
     };
     let parts: Vec<Stretch> = stretches.iter().flat_map(cut).collect();
     let copy = |index: usize| {
         let Stretch { target, source, length } = parts[index];
         let (target, source) = (ptr::with_exposed_provenance_mut(target), ptr::with_exposed_provenance(source));
         // SAFETY: the caller vouches for both.
-        unsafe { if total > STRIPE { stream(target, source, length) } else { target.copy_from(source, length) } };
+        unsafe { if total > SLICE { stream(target, source, length) } else { target.copy_from(source, length) } };
         Ok(())
     };
     let Ok::<(), std::convert::Infallible>(()) = spread(parts.len(), total, copy);
@@ -52,11 +52,11 @@ pub(crate) fn spread<E: Send>(
     bytes: usize,
     work: impl Fn(usize) -> Result<(), E> + Sync,
 ) -> Result<(), E> {
-    if bytes <= STRIPE {
+    if bytes <= SLICE {
         return (0..count).try_for_each(work);
     }
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    let (threads, next) = (cores.min(MOST_THREADS).min(bytes.div_ceil(STRIPE)), AtomicUsize::new(0));
+    let (threads, next) = (cores.min(MOST_THREADS).min(bytes.div_ceil(SLICE)), AtomicUsize::new(0));
     let indices = || std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|index| *index < count);
     let run = || indices().try_for_each(&work);
     thread::scope(|scope| {

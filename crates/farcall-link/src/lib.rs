@@ -1,4 +1,4 @@
-//! How bytes get from one worker to another, and all of farcall's OS-level `unsafe`.
+//! How bytes get from one worker to another, and the `unsafe` of sockets and shared memory.
 //!
 //! [Transports](transport) carry messages and [channels](channel) carry tensor memory. Each kind has
 //! one [`Registry`]. This crate is internal to farcall, which re-exports what extensions need.

@@ -1,4 +1,4 @@
-//! Waiting on many streams. Only this, `host`, `tcp::socket` and the shared-memory transport are tied to Linux.
+//! Waiting on many streams.
 //!
 //! Streams are registered with an inner epoll, which any thread may ask without waiting. Idle threads
 //! sleep on an outer one, the bell, which holds the inner as a one-shot. So while the bell is armed an

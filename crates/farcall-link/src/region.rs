@@ -18,7 +18,7 @@ use std::{io, mem, slice};
 use farcall_proto::share::Location;
 use parking_lot::Mutex;
 
-use crate::bulk::{self, STRIPE};
+use crate::bulk::{self, SLICE};
 use crate::{Buffer, Part, Pool};
 use file::File;
 use stock::Stock;
@@ -138,10 +138,10 @@ impl Region {
         if let Some(file) = this.file() {
             this.claim(file, &(0..size))?;
         }
-        bulk::spread(size.div_ceil(STRIPE), size, |index| {
-            let span = (index * STRIPE) as u64..size.min((index + 1) * STRIPE) as u64;
-            // SAFETY: the region is borrowed exclusively, and each stripe goes to one thread.
-            unsafe { this.write(span.clone(), |stripe| fill_stripe(stripe, span.start, parts, size > STRIPE)) }
+        bulk::spread(size.div_ceil(SLICE), size, |index| {
+            let span = (index * SLICE) as u64..size.min((index + 1) * SLICE) as u64;
+            // SAFETY: the region is borrowed exclusively, and each slice goes to one thread.
+            unsafe { this.write(span.clone(), |slice| fill_slice(slice, span.start, parts, size > SLICE)) }
         })
     }
 
@@ -171,12 +171,12 @@ impl Region {
     }
 }
 
-fn fill_stripe(stripe: &mut [u8], start: u64, parts: &[(u64, &Part<'_>)], is_large: bool) {
-    let end = start + stripe.len() as u64;
+fn fill_slice(slice: &mut [u8], start: u64, parts: &[(u64, &Part<'_>)], is_large: bool) {
+    let end = start + slice.len() as u64;
     let first = parts.partition_point(|(offset, part)| offset + part.size() <= start);
     for (offset, part) in parts[first..].iter().take_while(|(offset, _)| *offset < end) {
         let from = start.max(*offset);
-        let target = &mut stripe[(from - start) as usize..];
+        let target = &mut slice[(from - start) as usize..];
         if is_large {
             part.stream_at(from - offset, target)
         } else {

@@ -9,7 +9,7 @@ use crate::card::Card;
 use crate::contexts::{self, ContextId};
 use crate::credit::{Credit, WindowId};
 use crate::refs::{self, RefKey};
-use crate::roster::Snapshot;
+use crate::roster::Listing;
 use crate::tensor::{Descriptor, Device};
 use crate::{WorkerId, gather, pairing, share, shutdown, stream};
 
@@ -278,7 +278,7 @@ pub enum Control {
     /// From rank 0 while the group forms: these ranks have not come.
     Missing(Vec<u32>),
     /// The members of a fixed-size group, or why it cannot form.
-    Roster(Result<Snapshot, String>),
+    Roster(Result<Listing, String>),
     /// The sender's last message.
     Goodbye {
         /// Whether every reference that it forwarded has landed.

@@ -5,7 +5,7 @@
 //! 3. A name or rank keeps meaning its last holder until another takes it, so that calls to a dead
 //!    worker fail with the cause of its death.
 //!
-//! A fixed-size group forms at rank 0: every other rank links to it, and gets a [`Snapshot`] once
+//! A fixed-size group forms at rank 0: every other rank links to it, and gets a [`Listing`] once
 //! all have. A worker that retakes a place gets one from the first member that admits it.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,7 +19,7 @@ use crate::{WorkerId, limits};
 
 /// The members of a fixed-size group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Snapshot {
+pub struct Listing {
     /// The group's id: the incarnation of the rank 0 that formed it.
     pub group: u64,
     /// The last holder of each rank, and whether it is live.
@@ -57,7 +57,7 @@ impl Roster {
         self.standing
     }
 
-    /// Whether this worker still waits for a fixed-size group's snapshot.
+    /// Whether this worker still waits for a fixed-size group's listing.
     pub fn is_forming(&self) -> bool {
         self.me.size.is_some() && matches!(self.standing, Standing::Joining(_))
     }
@@ -160,7 +160,7 @@ impl Roster {
     }
 
     /// On rank 0: forms the group if every rank is here, or says why it can never form.
-    pub fn form(&mut self) -> Option<Result<Snapshot, String>> {
+    pub fn form(&mut self) -> Option<Result<Listing, String>> {
         if !self.is_forming() || self.me.id.rank != 0 || Some(self.live.len() as u32) != self.me.size {
             return None;
         }
@@ -175,21 +175,21 @@ impl Roster {
         }
         self.names = self.ranks.values().map(|card| (card.name.clone(), card.clone())).collect();
         self.standing = Standing::Member(self.me.id.incarnation);
-        self.snapshot(false).map(Ok)
+        self.listing(false).map(Ok)
     }
 
     /// The members of a fixed-size group that has formed.
-    pub fn snapshot(&self, late: bool) -> Option<Snapshot> {
+    pub fn listing(&self, late: bool) -> Option<Listing> {
         let Standing::Member(group) = self.standing else { return None };
         let members = self.ranks.values().map(|card| (Card::clone(card), self.live.contains(&card.id))).collect();
-        Some(Snapshot { group, members, late })
+        Some(Listing { group, members, late })
     }
 
-    /// Joins the group of `snapshot`, and returns the members that are new and whether each is live.
+    /// Joins the group of `listing`, and returns the members that are new and whether each is live.
     /// Where it disagrees about a rank's holder, what this worker has seen for itself wins.
-    pub fn adopt(&mut self, snapshot: Snapshot) -> Vec<(Card, bool)> {
-        self.standing = Standing::Member(snapshot.group);
-        let mut members = snapshot.members;
+    pub fn adopt(&mut self, listing: Listing) -> Vec<(Card, bool)> {
+        self.standing = Standing::Member(listing.group);
+        let mut members = listing.members;
         members.retain(|(card, live)| match live {
             true => self.add(card) == Ok(true),
             false => self.remember(card),

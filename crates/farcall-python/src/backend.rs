@@ -1,10 +1,11 @@
-//! Starts agents from Python's options, over Python's stores and carriers.
+//! Reaches a group through Python's stores and carriers: to start an agent in it, or to survey it.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farcall_agent::{Agent, Carrier, Config, Inlet, Overrides, Settings, Store, status};
+use farcall_agent::survey::Answer;
+use farcall_agent::{Agent, Carrier, Config, Inlet, Overrides, Settings, Store};
 use farcall_link::RegistryError;
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
@@ -167,22 +168,12 @@ pub fn survey(
     let mut settings = Settings::from_env().map_err(|error| RpcError::new_err(error.to_string()))?;
     settings.network.store_host = store_host;
     let limit = timeout.or_none().unwrap_or(Duration::from_secs(1 << 30));
-    let answers = py.detach(|| status::survey(Arc::new(Foreign(store)), &settings, limit, with_stacks)).or_raise(py)?;
-    let describe = |status::Answer { card, status, stacks }| {
+    let answers = py
+        .detach(|| farcall_agent::survey::survey(Arc::new(Foreign(store)), &settings, limit, with_stacks))
+        .or_raise(py)?;
+    let describe = |Answer { card, status, stacks }| {
         let (status, error) = (status.as_ref().ok(), status.as_ref().err());
         serde_json::json!({"name": card.name, "rank": card.id.rank, "host": card.hostname, "status": status, "error": error, "stacks": stacks})
     };
     Ok(serde_json::Value::from_iter(answers.into_iter().map(describe)).to_string())
-}
-
-/// Raises unless `name` can be a worker's name.
-#[pyfunction]
-pub fn check_name(name: &str) -> PyResult<()> {
-    farcall_proto::card::check_name(name).map_err(RpcError::new_err)
-}
-
-/// Equal for workers that farcall takes to be on one host.
-#[pyfunction]
-pub fn host_id() -> String {
-    farcall_link::host::id()
 }

@@ -44,6 +44,11 @@ pub fn raised(py: Python<'_>, made: PyResult<Py<PyAny>>) -> PyErr {
     made.map_or_else(|error| error, |exception| PyErr::from_value(exception.into_bound(py)))
 }
 
+/// `error`, with what `worker` was doing and what may mend it.
+pub fn explain_unpickling(py: Python<'_>, error: PyErr, worker: &str) -> PyErr {
+    raised(py, hooks(py).unpickling_error.call1(py, (error.into_value(py), worker)))
+}
+
 /// Whether Python, numpy or torch raised this because an allocation was refused.
 pub fn is_shortage(py: Python<'_>, error: &PyErr) -> bool {
     let answer = hooks(py).is_shortage.call1(py, (error.value(py),));

@@ -1,4 +1,4 @@
-//! Everything in Python that Rust calls. `farcall/_hooks.py` supplies it.
+//! The functions and types that `farcall/_hooks.py` gives the bindings.
 
 use pyo3::panic::PanicException;
 use pyo3::prelude::*;
@@ -132,5 +132,5 @@ pub fn connect(py: Python<'_>, hooks: Hooks) {
 }
 
 pub fn hooks(py: Python<'_>) -> &'static Hooks {
-    HOOKS.get(py).expect("importing farcall.rpc connects the hooks before anything can use them")
+    HOOKS.get(py).expect("the hooks are connected before an agent starts")
 }

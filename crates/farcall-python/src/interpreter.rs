@@ -11,6 +11,7 @@ use std::{ptr, thread};
 
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 
 use crate::hooks::hooks;
 use crate::log::flush_stranded;
@@ -98,6 +99,12 @@ pub fn free_own_objects(py: Python<'_>) -> PyResult<()> {
         hooks(py).do_nothing.call0(py)?;
     }
     Ok(())
+}
+
+/// Unlike PyO3's `hasattr`, this makes no exception when the answer is no.
+pub fn has_attribute(object: &Bound<'_, PyAny>, name: &Bound<'_, PyString>) -> bool {
+    // SAFETY: both objects are alive.
+    unsafe { ffi::PyObject_HasAttr(object.as_ptr(), name.as_ptr()) == 1 }
 }
 
 /// Python runs signal handlers on the main thread only.

@@ -1,5 +1,5 @@
 //! `farcall._native`: the agent as Python sees it. This crate deals with the GIL, pickles, DLPack and
-//! futures, and holds no protocol logic.
+//! futures. Of the protocol it holds only the formats and queries that concern Python's values.
 
 mod actor;
 mod agent;
@@ -35,7 +35,7 @@ mod _native {
         actor::{PyActor, adopt_actor, check_actor_name},
         agent::PyAgent,
         autograd::{PyContext, PyPass, current_context, set_current_context},
-        backend::{PyInlet, carry, check_name, host_id, join, survey},
+        backend::{PyInlet, carry, join, survey},
         channel::{own_stream, wait_until},
         devices::{check_device_maps, declare_devices, link_to},
         errors::RpcError,
@@ -46,7 +46,7 @@ mod _native {
         promise::{Promise, wait_all},
         reference::Reference,
         runtime::{Isolated, Lookout, PyCall, PyResponder, threads_call},
-        settings::{check_rank, is_loopback_only, launcher_hosts_store, parse_host},
+        settings::{check_name, check_rank, host_id, is_loopback_only, launcher_hosts_store, parse_host},
         settings::{rank_and_world_size_from_env, rank_from_env, store_address_from_env},
         share::{copy_bytes, fetch_spans},
         store::PyTcpStore,
@@ -59,6 +59,7 @@ mod _native {
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::log::install();
         module.add("OWN_CODES", farcall_proto::envelope::codes::OWN)?;
+        module.add("PIECE", farcall_proto::limits::PIECE)?;
         module.add("IS_DEBUG_BUILD", cfg!(debug_assertions))
     }
 }

@@ -1,8 +1,10 @@
-//! What Python must know of the settings before there is an agent: the worker's place, and the store's.
+//! What Python must know of the settings before there is an agent: the worker's name, rank and host, and the store's address.
 
 use farcall_agent::{Error, Overrides, Variables};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+
+use crate::errors::RpcError;
 
 pub fn bad_value(error: Error) -> PyErr {
     PyValueError::new_err(error.to_string())
@@ -49,4 +51,16 @@ pub fn check_rank(rank: i64, world_size: Option<i64>) -> PyResult<()> {
 pub fn is_loopback_only(store_host: String, listen: Option<String>, advertise: Option<String>) -> PyResult<bool> {
     let overrides = Overrides { store_host: Some(store_host), listen, advertise, ..Overrides::default() };
     Ok(overrides.network(&Variables::of_process()).map_err(bad_value)?.is_loopback_only())
+}
+
+/// Raises unless `name` can be a worker's name.
+#[pyfunction]
+pub fn check_name(name: &str) -> PyResult<()> {
+    farcall_proto::card::check_name(name).map_err(RpcError::new_err)
+}
+
+/// Equal for workers that farcall takes to be on one host.
+#[pyfunction]
+pub fn host_id() -> String {
+    farcall_link::host::id()
 }

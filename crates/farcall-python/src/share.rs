@@ -1,4 +1,4 @@
-//! Python values as snapshots.
+//! Python values as snapshots, and the copy out of one into a model's weights.
 
 use std::io;
 use std::sync::Arc;

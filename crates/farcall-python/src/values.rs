@@ -41,7 +41,7 @@ use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::cuda_streams::record_arrival;
-use crate::errors::{OrRaise, RpcError, explain_shortage, raised};
+use crate::errors::{OrRaise, RpcError, explain_shortage, explain_unpickling};
 use crate::fallible::{self, Body, Refused};
 use crate::hooks::hooks;
 pub use copy::{copy_message, store};
@@ -305,8 +305,7 @@ fn rebuild<'py>(
     let mut notes = trailer.as_mut().and_then(|(trailer, _)| trailer.notes.take()).unwrap_or_default();
     let context = message.context.as_ref().map(|(context, _)| context);
     let unrecorded = notes.apply(py, (agent, context), &mut received.tensors, &message.tensors)?;
-    let explain =
-        |error: PyErr| raised(py, hooks(py).unpickling_error.call1(py, (error.into_value(py), &agent.card().name)));
+    let explain = |error| explain_unpickling(py, error, &agent.card().name);
     let value = match trailer {
         None => packed::decode(py, &message.body, &received)?,
         Some((Trailer { is_plain: true, .. }, _)) => {

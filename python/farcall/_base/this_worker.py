@@ -1,4 +1,4 @@
-"""The agent of this process. torch's API has one, so this is the package's only global state about a group."""
+"""The agent of this process. It is global, since torch's API has just one."""
 
 import os
 import threading

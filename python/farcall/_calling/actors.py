@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, Self, Type
 
 from farcall import _native
 from farcall._base import this_worker
+from farcall._base.arguments import whole_number
 from farcall._base.defaults import UNSET_TIMEOUT
 from farcall._base.errors import RpcError
 from farcall._base.worker_info import Target, WorkerInfo
@@ -148,11 +149,12 @@ def actor(
     if name is not None:
         _check_name(name)
     class_name = str(getattr(cls, "__name__", type(cls).__name__))[:_LONGEST_CLASS_NAME]
-    counts = _count("concurrency", concurrency, 1), _count("restarts", restarts, 0)
+    concurrency = min(whole_number("concurrency", concurrency, least=1), _MOST)
+    restarts = min(whole_number("restarts", restarts, least=0), _MOST)
     candidates = list(to) if isinstance(to, Iterable) and not isinstance(to, str | WorkerInfo) else [to]
     # They are read a second time for the restarts.
     args = None if args is None else tuple(args)
-    settings = _Settings(name, class_name, *counts, bool(own_thread))
+    settings = _Settings(name, class_name, concurrency, restarts, bool(own_thread))
     return ActorRef(this_worker.native().actor(candidates, cls, args, kwargs, settings))
 
 
@@ -170,13 +172,3 @@ def _check_name(name: object) -> None:
     if not isinstance(name, str):
         raise TypeError(f"an actor's name must be a string, not {name!r}")
     _native.check_actor_name(name)
-
-
-def _count(argument: str, value: int, least: int) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{argument} must be a whole number, not {value!r}") from None
-    if count < least:
-        raise ValueError(f"{argument} must be at least {least}, not {count}")
-    return min(count, _MOST)

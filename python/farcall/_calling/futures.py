@@ -238,7 +238,7 @@ class Future(StockFuture[T]):
         return self._promise
 
     def _succeed(self, value: T) -> None:
-        """The native module calls this, or `_fail`, again if Ctrl-C interrupts it."""
+        """The native module calls this or `_fail` by name, and again if Ctrl-C interrupts it."""
         if self._value is _PENDING:
             self._value = value
         # torch's C++ learns of it too, for its own `wait_all` and whatever else takes a future.

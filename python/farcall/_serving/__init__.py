@@ -1,1 +1,1 @@
-"""The callee's side of a call whose answer comes later."""
+"""The callee's side of calls, streams and actors: the event loop, generators, and what a function may ask."""

@@ -94,7 +94,7 @@ class _ReceiverAdapter:
 
 
 def _checked(block: Tensor, size: int, device: torch.device) -> Tensor:
-    if not (_is_dense(block) and (block.dtype, block.shape, block.device) == (torch.uint8, (size,), device)):
+    if not (_is_contiguous(block) and (block.dtype, block.shape, block.device) == (torch.uint8, (size,), device)):
         raise TypeError(f"receive must give {size} contiguous uint8 on {device}, not {_describe(block)}")
     return completed(block.clone()) if block.storage_offset() % _ALIGNMENT else block
 
@@ -103,7 +103,7 @@ def _is_pair_of_types(pair: object) -> bool:
     return isinstance(pair, tuple) and len(pair) == 2 and all(isinstance(end, str) and ":" not in end for end in pair)
 
 
-def _is_dense(value: object) -> bool:
+def _is_contiguous(value: object) -> bool:
     """Whether `value` is a tensor whose elements are one run of bytes, as they stand in memory."""
     if type(value) is not Tensor or value.layout != torch.strided or value.is_nested:
         return False
@@ -113,13 +113,14 @@ def _is_dense(value: object) -> bool:
 def _describe(value: object) -> str:
     if not isinstance(value, Tensor):
         return f"a {type(value).__name__}"
-    return f"a {'' if _is_dense(value) else 'non-contiguous '}tensor of {value.numel()} {value.dtype} on {value.device}"
+    kind = "tensor" if _is_contiguous(value) else "non-contiguous tensor"
+    return f"a {kind} of {value.numel()} {value.dtype} on {value.device}"
 
 
 def _locate(chunk: Tensor | bytes) -> tuple[Tensor, int, int]:
     if isinstance(chunk, bytes | bytearray | memoryview):
         data = bytearray(chunk)
         chunk = torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, device="cpu")
-    if not (_is_dense(chunk) and chunk.is_cpu):
+    if not (_is_contiguous(chunk) and chunk.is_cpu):
         raise TypeError(f"send must give bytes or contiguous CPU tensors, not {_describe(chunk)}")
     return chunk, chunk.data_ptr(), chunk.nbytes

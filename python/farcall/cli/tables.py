@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from farcall._base.text import some_of
+
 __all__ = ["CALL_STATES", "render"]
 
 CALL_STATES = ("running", "queued", "outgoing")
@@ -47,7 +49,13 @@ def _summary(worker: dict[str, Any]) -> list[object]:
         for link in sorted(worker["links"], key=lambda link: -link["backlog"])
     ]
     counts = [worker["unanswered"], worker["refs"]["owned"], worker["refs"]["held"], worker["contexts"]]
-    return [*identity, worker["pid"], "in shutdown" if worker["in_shutdown"] else "up", *counts, _some(links) or "-"]
+    return [
+        *identity,
+        worker["pid"],
+        "in shutdown" if worker["in_shutdown"] else "up",
+        *counts,
+        some_of(links, _MOST_SHOWN) or "-",
+    ]
 
 
 def _calls(worker: dict[str, Any], state: str) -> Iterable[list[object]]:
@@ -102,7 +110,7 @@ def _clients(workers: list[dict[str, Any]]) -> Iterable[list[object]]:
             link = f"{worker['name']} ({client['transport'] or 'link lost'})"
             links.setdefault((client["name"], client["host"]), []).append(link)
     for (name, host), linked_to in sorted(links.items())[:_MOST_SHOWN]:
-        yield [name, host, _some(linked_to)]
+        yield [name, host, some_of(linked_to, _MOST_SHOWN)]
     if len(links) > _MOST_SHOWN:
         yield [f"and {len(links) - _MOST_SHOWN} more", "", ""]
 
@@ -127,7 +135,7 @@ def _snapshots(workers: list[dict[str, Any]]) -> Iterable[list[object]]:
             # The owner's copy stays for those on other hosts too.
             held_by = [name for name in everywhere if copy["holders"] or hosts.get(name) == host]
             sizes = [f"{copy['size']:,}", f"{copy['kept']:,}"]
-            yield [host, f"{copy['owner']}:{copy['id']}", *sizes, worker["name"], _some(held_by) or "-"]
+            yield [host, f"{copy['owner']}:{copy['id']}", *sizes, worker["name"], some_of(held_by, _MOST_SHOWN) or "-"]
         if len(copies) > _MOST_SHOWN:
             yield [host, f"and {len(copies) - _MOST_SHOWN} more", "", "", worker["name"], ""]
 
@@ -138,12 +146,7 @@ def _remarks(workers: list[dict[str, Any]], answering: list[dict[str, Any]]) -> 
             yield f"{worker['name']} does not answer: {worker['error']}"
     listed = {worker["rank"] for worker in workers}
     if absent := sorted({rank for worker in answering for rank in worker["missing"]} - listed):
-        yield f"Not joined: {_some([f'rank {rank}' for rank in absent])}"
-
-
-def _some(items: list[str]) -> str:
-    more = len(items) - _MOST_SHOWN
-    return ", ".join(items[:_MOST_SHOWN]) + (f" and {more} more" if more > 0 else "")
+        yield f"Not joined: {some_of([f'rank {rank}' for rank in absent], _MOST_SHOWN)}"
 
 
 def _printable(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Calls between workers, and references to values that stay on them. The names are those of torch's RPC."""
+"""Calls, references, actors, streams and shared values. What torch's RPC has too keeps its name here."""
 
 from farcall._base.errors import CallCancelledError, CallFailedError, CallTimeoutError, RpcError, WorkerLostError
 from farcall._base.worker_info import WorkerInfo
@@ -15,6 +15,7 @@ from farcall.rpc._agent import RpcAgent
 from farcall.rpc._arrivals import wait_for_workers
 from farcall.rpc._backends import LocalRpcBackendOptions
 from farcall.rpc._client import connect
+from farcall.rpc._entering import get_rpc_timeout, init_rpc, is_available
 from farcall.rpc._executor import Executor
 from farcall.rpc._group import (
     MembershipEvent,
@@ -27,7 +28,6 @@ from farcall.rpc._group import (
 )
 from farcall.rpc._launch import launch
 from farcall.rpc._leaving import leave, shutdown
-from farcall.rpc._lifecycle import get_rpc_timeout, init_rpc, is_available
 from farcall.rpc._link import LinkInfo, get_link_info
 from farcall.rpc._options import RpcBackendOptions, TensorPipeRpcBackendOptions
 from farcall.rpc._shared_memory import SharedMemoryPickler

@@ -12,6 +12,7 @@ from farcall import _native
 from farcall._base import this_worker
 from farcall._base.defaults import UNSET_TIMEOUT
 from farcall._base.errors import CallTimeoutError, RpcError
+from farcall._base.text import some_of
 
 __all__ = ["wait_for_workers"]
 
@@ -71,15 +72,13 @@ def _condition(wanted: str | Iterable[str] | int) -> Callable[[list[str]], str |
 
 def _missing_by_name(names: list[str], live: list[str]) -> str | None:
     absent = sorted(set(names).difference(live))
-    return f"{_listed(absent)} to join. Live: {_listed(live)}" if absent else None
+    return f"{_named(absent)} to join. Live: {_named(live)}" if absent else None
 
 
 def _missing_by_count(count: int, live: list[str]) -> str | None:
     absent = count - len(live)
-    return f"{absent} more of {count} workers to join. Live: {_listed(live)}" if absent > 0 else None
+    return f"{absent} more of {count} workers to join. Live: {_named(live)}" if absent > 0 else None
 
 
-def _listed(names: list[str]) -> str:
-    shown = ", ".join(names[:_MOST_NAMES_SHOWN]) or "none"
-    more = len(names) - _MOST_NAMES_SHOWN
-    return f"{shown} and {more} more" if more > 0 else shown
+def _named(names: list[str]) -> str:
+    return some_of(names, _MOST_NAMES_SHOWN) or "none"

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager
 from farcall._base import this_worker
 from farcall._joining.store import find_store
 from farcall.rpc._backends import FarcallAgent
+from farcall.rpc._entering import joining
 from farcall.rpc._leaving import shutdown
-from farcall.rpc._lifecycle import joining
 from farcall.rpc._options import TensorPipeRpcBackendOptions, check_option_types
 
 __all__ = ["connect"]

@@ -19,12 +19,12 @@ from typing import Any, ParamSpec, TypeVar, overload
 import torch
 
 from farcall._base import this_worker
+from farcall._base.arguments import whole_number
 from farcall._base.cuda_streams import Made
 from farcall._base.errors import CallTimeoutError, RpcError, WorkerLostError
 from farcall._base.worker_info import Target
 from farcall._calling.calls import rpc_async
 from farcall._calling.futures import StockFuture
-from farcall.rpc._options import whole_number
 from farcall.rpc._places import Places
 
 __all__ = ["Executor"]
@@ -66,9 +66,7 @@ class Executor(concurrent.futures.Executor):
     """
 
     def __init__(self, workers: Iterable[Target] | None = None, retries: int = 0) -> None:
-        self._retries = whole_number("retries", retries)
-        if self._retries < 0:
-            raise ValueError(f"retries must not be negative, and is {retries}")
+        self._retries = whole_number("retries", retries, least=0)
         self._agent = this_worker.native()
         self._places = Places(self._agent, workers)
         self._jobs = self._agent.promise()

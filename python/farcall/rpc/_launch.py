@@ -6,10 +6,11 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import ExitStack
 from typing import Any, Literal, TypeVar, overload
 
+from farcall._base.arguments import whole_number
 from farcall._base.errors import WorkerLostError
 from farcall.rpc._launching.launcher import Launcher
 from farcall.rpc._launching.worker import HOST
-from farcall.rpc._options import RpcBackendOptions, whole_number
+from farcall.rpc._options import RpcBackendOptions
 
 __all__ = ["launch"]
 
@@ -75,8 +76,7 @@ def launch(
         raise ValueError(f"start_method must be 'spawn' or 'fork', not {start_method!r}")
     if on_death not in ("stop", "continue", "restart"):
         raise ValueError(f"on_death must be 'stop', 'continue' or 'restart', not {on_death!r}")
-    if whole_number("max_restarts", max_restarts) < 0:
-        raise ValueError(f"max_restarts must not be negative, and is {max_restarts}")
+    max_restarts = whole_number("max_restarts", max_restarts, least=0)
     with ExitStack() as cleanup:
         script = vars(sys.modules["__main__"])
         if script.get("__file__") == "<stdin>":

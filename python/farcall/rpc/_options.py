@@ -1,6 +1,5 @@
 """The options of backends."""
 
-import operator
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any, SupportsFloat, SupportsIndex
@@ -9,7 +8,7 @@ import torch
 
 from farcall._base.defaults import DEFAULT_INIT_METHOD, DEFAULT_THREADS, DEFAULT_TIMEOUT
 
-__all__ = ["RpcBackendOptions", "TensorPipeRpcBackendOptions", "as_device", "check_option_types", "whole_number"]
+__all__ = ["RpcBackendOptions", "TensorPipeRpcBackendOptions", "as_device", "check_option_types"]
 
 DeviceLike = int | str | torch.device
 
@@ -35,13 +34,6 @@ class RpcBackendOptions:
             raise ValueError(f"rpc_timeout must be non-negative, not {rpc_timeout}")
         self.rpc_timeout = float(rpc_timeout)
         self.init_method = init_method
-
-
-def whole_number(name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an int, not {value!r}") from None
 
 
 def check_option_types(options: RpcBackendOptions) -> None:

@@ -18,8 +18,6 @@ __all__ = ["load"]
 
 # In seconds. A timeout of 0 would mean none.
 _LEAST_TIMEOUT = 1e-6
-# A snapshot travels in pieces of so many bytes, so no shorter gap can be left out.
-_PIECE = 256 << 10
 
 
 class Unmatched(NamedTuple):
@@ -86,7 +84,8 @@ def _lacking(plan: Plan, starts: list[int | None]) -> dict[int, list[tuple[int, 
 def _spans(first: int, dimensions: list[tuple[int, int]], item_size: int) -> list[tuple[int, int]]:
     """Where some elements lie. `dimensions` has the step in bytes and the count of each, longest step first."""
     reaches = [step * (count - 1) for step, count in dimensions]
-    if not dimensions or dimensions[0][0] - sum(reaches[1:]) < _PIECE:
+    # A snapshot travels in pieces, so no shorter gap can be left out.
+    if not dimensions or dimensions[0][0] - sum(reaches[1:]) < _native.PIECE:
         return [(first, first + sum(reaches) + item_size)]
     (step, count), *inner = dimensions
     return [span for index in range(count) for span in _spans(first + index * step, inner, item_size)]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from farcall._base.errors import RpcError
+from farcall._base.text import some_of
 from farcall.serialization._shards import local_of, shard_of
 from farcall.weights._boxes import Copy, MismatchError
 from farcall.weights._checks import copies_for, is_dense
@@ -52,11 +53,13 @@ class Plan:
 
         faults = []
         if strict and self.missing:
-            faults.append(f"names are missing from the sources: {_some(list(map(repr, self.missing)), ', ')}")
+            faults.append(f"names are missing from the sources: {_quoted(self.missing)}")
         if strict and self.unexpected:
-            faults.append(f"the target lacks these unexpected names: {_some(list(map(repr, self.unexpected)), ', ')}")
+            faults.append(f"the target lacks these unexpected names: {_quoted(self.unexpected)}")
         if faults := faults + self._faults:
-            raise RpcError(f"cannot load the weights, so the target is unchanged: {_some(faults, '; ')}")
+            raise RpcError(
+                f"cannot load the weights, so the target is unchanged: {some_of(faults, _MOST_LISTED, '; ')}"
+            )
 
     def reads(self) -> Iterator[tuple[int, Tensor]]:
         """Each tensor of a source that is needed, with the source's index."""
@@ -110,6 +113,5 @@ def _memory_of(tensor: Tensor) -> Hashable:
     return local.data_ptr(), local.device, local.dtype, local.shape, local.stride()
 
 
-def _some(items: list[str], separator: str) -> str:
-    more = len(items) - _MOST_LISTED
-    return separator.join(items[:_MOST_LISTED]) + (f"{separator}and {more} more" if more > 0 else "")
+def _quoted(names: list[Any]) -> str:
+    return some_of(list(map(repr, names)), _MOST_LISTED)

@@ -8,7 +8,7 @@ use farcall_proto::card::Card;
 use farcall_proto::envelope::{Control, Envelope, Format};
 use farcall_proto::frame::Fate;
 use farcall_proto::handshake::{Refusal, Standing};
-use farcall_proto::roster::Snapshot;
+use farcall_proto::roster::Listing;
 
 use super::Agent;
 use crate::autograd::Gradients;
@@ -95,7 +95,7 @@ impl Upcalls for Agent {
         self.members.standing()
     }
 
-    fn admit(&self, card: &Card, standing: Option<Standing>) -> Result<(Arc<Peer>, Option<Snapshot>), Refusal> {
+    fn admit(&self, card: &Card, standing: Option<Standing>) -> Result<(Arc<Peer>, Option<Listing>), Refusal> {
         match standing.filter(|_| card.id.is_client()) {
             Some(_) if !self.has_joined() && !self.local.is_leaving() => Err(Refusal::NotReady),
             Some(standing) => self.members.enrol_client(card, standing).map(|peer| (peer, None)),

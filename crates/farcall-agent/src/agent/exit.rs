@@ -168,7 +168,7 @@ impl Agent {
         self.scheduler.stop();
 
         drop(self.callee.take_evictions());
-        self.callee.forget_excused();
+        self.callee.excused.forget();
         self.actors.clear();
         self.references.clear();
         self.snapshots.clear();

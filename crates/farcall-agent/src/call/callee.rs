@@ -1,8 +1,8 @@
 //! The callee's side: a request from its arrival until it starts.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use compact_str::CompactString;
@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::door::{Admission, Door, Stage};
+use super::excused::Excused;
 use super::{Caller, Responder, Served, Writers};
 use crate::actors::{Actors, TurnTaker, is_actors_own};
 use crate::autograd::Passes;
@@ -163,10 +164,7 @@ pub(crate) struct Callee {
     held: Mutex<FxHashMap<WorkerId, Vec<Job>>>,
     /// Requests that have been taken in and not answered.
     pub(super) unanswered: AtomicUsize,
-    /// The calls whose functions have shut this worker down. It goes once they have answered.
-    excused: Mutex<Vec<Served>>,
-    /// Spares every other answer that lock.
-    has_excused: AtomicBool,
+    pub excused: Excused,
     pub door: Door,
     /// The workers to take for lost, for the housekeeper.
     evictions: Mutex<Vec<(WorkerId, Responder)>>,
@@ -193,8 +191,7 @@ impl Callee {
             writers: Writers::new(local, scheduler),
             held: Mutex::default(),
             unanswered: AtomicUsize::new(0),
-            excused: Mutex::default(),
-            has_excused: AtomicBool::new(false),
+            excused: Excused::default(),
             door: Door::default(),
             evictions: Mutex::default(),
         })
@@ -208,42 +205,19 @@ impl Callee {
     pub fn unanswered_but_excused(&self) -> usize {
         // In this order, a call that is answered meanwhile makes the count too high rather than too low.
         let unanswered = self.unanswered();
-        let excused = self.excused.lock().iter().filter(|call| !call.is_stream()).count();
-        unanswered.saturating_sub(excused)
+        unanswered.saturating_sub(self.excused.count_plain())
     }
 
     /// Keeps the worker's end from waiting for `call`, until all else is done. Returns false if that has been answered,
     /// or is another worker's.
     pub fn excuse(self: &Arc<Self>, call: &Served) -> bool {
-        if !Arc::ptr_eq(self, &call.callee) {
-            return false;
-        }
-        // Set first, so that an answer which is given after the call was found open finds it in the list.
-        self.has_excused.store(true, SeqCst);
-        let mut excused = self.excused.lock();
-        let is_open = call.is_open();
-        if is_open && !excused.iter().any(|other| other.origin() == call.origin()) {
-            excused.push(call.clone());
-        }
-        is_open
+        Arc::ptr_eq(self, &call.callee) && self.excused.add(call)
     }
 
     /// Notes that a call's answer has been queued.
     pub(super) fn note_answer(&self, origin: (WorkerId, u64), is_counted: bool) {
-        if self.has_excused.load(SeqCst) {
-            self.excused.lock().retain(|call| call.origin() != origin);
-        }
+        self.excused.note_answer(origin);
         self.unanswered.fetch_sub(usize::from(is_counted), SeqCst);
-    }
-
-    /// Whether somebody still waits for the answer of an excused call.
-    pub fn owes_last_answers(&self) -> bool {
-        self.excused.lock().iter().any(|call| !call.is_cancelled())
-    }
-
-    /// They keep the callee alive.
-    pub fn forget_excused(&self) {
-        let _calls = std::mem::take(&mut *self.excused.lock());
     }
 
     /// Moves the door on to `stage`, and refuses the queued calls that can no longer start.
@@ -449,7 +423,7 @@ impl Callee {
         }
         let snapshot = value.as_ref().and_then(|value| value.downcast_ref::<Snapshot>());
         if let Some(snapshot) = snapshot.filter(|snapshot| snapshot.answers(&request.message)) {
-            return snapshot.offer(&request.message, request.responder);
+            return request.responder.reply(snapshot.offer(&request.message));
         }
         // Any other value travels whole.
         if request.message.format == Format::Snapshot {

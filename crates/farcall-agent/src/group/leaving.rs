@@ -164,7 +164,7 @@ impl Leaving {
     /// Waits for the functions that have shut this worker down to answer.
     pub fn await_last_answers(&self, deadline: Option<Instant>) -> Result<(), Error> {
         let latest = Instant::now() + LAST_ANSWER;
-        self.poll_until(Some(deadline.map_or(latest, |due| due.min(latest))), || !self.callee.owes_last_answers())
+        self.poll_until(Some(deadline.map_or(latest, |due| due.min(latest))), || !self.callee.excused.is_any_awaited())
     }
 
     /// The last step of a graceful end. No call starts after it.

@@ -11,7 +11,7 @@ use farcall_proto::WorkerId;
 use farcall_proto::card::Card;
 use farcall_proto::envelope::Control;
 use farcall_proto::handshake::{Refusal, Standing};
-use farcall_proto::roster::{Roster, Snapshot};
+use farcall_proto::roster::{Listing, Roster};
 use parking_lot::{Mutex, RwLock};
 
 use super::Gathering;
@@ -59,7 +59,7 @@ pub(super) enum Formation {
     /// These ranks have not come. With none, some link is not usable yet.
     Lacking(Vec<u32>),
     /// The roster, or why the group can never form.
-    Over(Result<Snapshot, String>),
+    Over(Result<Listing, String>),
 }
 
 pub(crate) struct Members {
@@ -177,8 +177,8 @@ impl Members {
     }
 
     /// The roster of a fixed-size group that has formed, for a worker that comes late.
-    pub(super) fn snapshot(&self) -> Option<Snapshot> {
-        self.roster.read().snapshot(true)
+    pub(super) fn listing(&self) -> Option<Listing> {
+        self.roster.read().listing(true)
     }
 
     /// Once a roster has come: whether it was late, or why there is none.
@@ -217,7 +217,7 @@ impl Members {
 /// Changing.
 impl Members {
     /// Adds a member. One that dialed this worker has a `standing`, and gets the roster if it needs one.
-    pub fn enrol(&self, card: &Card, standing: Option<Standing>) -> Result<(Arc<Peer>, Option<Snapshot>), Refusal> {
+    pub fn enrol(&self, card: &Card, standing: Option<Standing>) -> Result<(Arc<Peer>, Option<Listing>), Refusal> {
         let mut roster = self.roster.write();
         if matches!(standing, Some(Standing::Member(_))) && roster.is_forming() {
             self.survivors.lock().insert(card.id);
@@ -226,7 +226,7 @@ impl Members {
             Some(standing) => roster.admit(card, standing)?,
             None => roster.add(card)?,
         };
-        let snapshot = if let Some(Standing::Joining(_)) = standing { roster.snapshot(true) } else { None };
+        let listing = if let Some(Standing::Joining(_)) = standing { roster.listing(true) } else { None };
         let peer = self.network.add_member(card);
         if is_new {
             // One that joins a running group links to every member, and they count on that to see its death.
@@ -237,7 +237,7 @@ impl Members {
         }
         drop(roster);
         self.local.news.notify();
-        Ok((peer, snapshot))
+        Ok((peer, listing))
     }
 
     /// Called under the roster's lock, so that every part knows a member before anyone can name it or lose it.
@@ -289,28 +289,28 @@ impl Members {
     }
 
     /// Joins the fixed-size group of a roster that a peer has sent, unless this worker has one.
-    pub fn take_roster(&self, outcome: Result<Snapshot, String>) {
+    pub fn take_roster(&self, outcome: Result<Listing, String>) {
         let mut roster = self.roster.write();
         if !roster.is_forming() {
             return;
         }
         let me = self.local.id();
         let waiting: Vec<WorkerId> = roster.live().iter().copied().filter(|id| *id != me).collect();
-        let late = outcome.as_ref().map(|snapshot| snapshot.late).map_err(Clone::clone);
+        let late = outcome.as_ref().map(|listing| listing.late).map_err(Clone::clone);
         let mut gone = Vec::new();
-        for (card, is_live) in outcome.map(|snapshot| roster.adopt(snapshot)).unwrap_or_default() {
+        for (card, is_live) in outcome.map(|listing| roster.adopt(listing)).unwrap_or_default() {
             let peer = self.network.add_member(&card);
             if is_live { self.welcome(&peer) } else { gone.push(card.id) }
         }
-        let passed_on = if me.rank == 0 { roster.snapshot(true) } else { None };
+        let passed_on = if me.rank == 0 { roster.listing(true) } else { None };
         drop(roster);
         for id in gone {
             self.network.write_off(id, false);
         }
         // A restarted rank 0 may have let other restarted workers in before a survivor found it.
-        if let Some(snapshot) = passed_on {
+        if let Some(listing) = passed_on {
             for id in waiting {
-                self.network.tell_worker(id, Control::Roster(Ok(snapshot.clone())), Urgency::Now);
+                self.network.tell_worker(id, Control::Roster(Ok(listing.clone())), Urgency::Now);
             }
         }
         self.formed.get_or_init(|| late);

@@ -14,7 +14,7 @@ use farcall_proto::card::Card;
 use farcall_proto::envelope::{Control, Envelope};
 use farcall_proto::handshake::{Extra, Refusal, Secret, Standing};
 use farcall_proto::limits::WIDTH;
-use farcall_proto::roster::Snapshot;
+use farcall_proto::roster::Listing;
 use farcall_proto::session::Bookmark;
 use farcall_proto::stripe::{Header, Side};
 use parking_lot::Mutex;
@@ -57,7 +57,7 @@ impl Upcalls for Recorder {
         Standing::Joining(None)
     }
 
-    fn admit(&self, card: &Card, _: Option<Standing>) -> Result<(Arc<Peer>, Option<Snapshot>), Refusal> {
+    fn admit(&self, card: &Card, _: Option<Standing>) -> Result<(Arc<Peer>, Option<Listing>), Refusal> {
         let network = self.network.get().and_then(Weak::upgrade).ok_or(Refusal::OtherGroup)?;
         Ok((network.add_member(card), None))
     }

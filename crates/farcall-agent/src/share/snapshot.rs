@@ -16,7 +16,7 @@ use super::host::{Memory, shortage};
 use super::reading::own_bytes;
 use crate::local::deadline;
 use crate::message::Limit;
-use crate::{Error, Incoming, Outgoing, Ref, Responder};
+use crate::{Error, Incoming, Outgoing, Ref};
 
 /// Reads a block that lies on an accelerator: gives its bytes to the second argument, chunk by chunk.
 pub type Download<'d> = dyn FnMut(&Block<'_>, &mut dyn FnMut(Part<'_>) -> io::Result<()>) -> io::Result<()> + 'd;
@@ -110,7 +110,7 @@ impl Snapshot {
         }
     }
 
-    pub(crate) fn offer(&self, fetch: &Incoming, responder: Responder) {
+    pub(crate) fn offer(&self, fetch: &Incoming) -> Outgoing<'_> {
         let size = self.region.size();
         let asked = (fetch.format == Format::Snapshot).then(|| decode(&fetch.body, "list of pieces").ok()).flatten();
         let pieces = asked.map_or_else(|| Pieces::all(size), |asked| self.manifest.needed_for(&asked));
@@ -120,7 +120,7 @@ impl Snapshot {
         };
         let body = Part::owned(encode(&Offer { manifest: &self.manifest, pieces, supply }));
         let refs = fetch.refs[..1].iter().chain(&self.refs).cloned().collect();
-        responder.reply(Outgoing { format: Format::Snapshot, body, buffers, refs, ..Outgoing::default() });
+        Outgoing { format: Format::Snapshot, body, buffers, refs, ..Outgoing::default() }
     }
 }
 

@@ -8,7 +8,7 @@ use farcall_proto::envelope::{Contents, Control, Envelope, Fault, FaultKind, For
 use farcall_proto::gather::{self, Ask, Body, Entry};
 use farcall_proto::pairing::{self, Course, Letter, Refusal};
 use farcall_proto::refs::{self, RefId, RefKey};
-use farcall_proto::roster::Snapshot;
+use farcall_proto::roster::Listing;
 use farcall_proto::share::{self, Location, Manifest, Offer, Pieces, Supply};
 use farcall_proto::shutdown;
 use farcall_proto::stream::Grant;
@@ -141,7 +141,7 @@ fn controls() -> Vec<Control> {
     let answers =
         [Body::Release { agreed: true, members: vec![(WORKER, Some(4))] }, Body::Past { next: 3, finished: true }];
     let gathers = entries.into_iter().chain(answers).map(|body| gather::Note { key: 1, round: 2, body });
-    let snapshot = Snapshot { group: 5, members: vec![(common::card(WORKER, Some(4)), true)], late: false };
+    let listing = Listing { group: 5, members: vec![(common::card(WORKER, Some(4)), true)], late: false };
     let mut controls = vec![
         Control::Grant(WindowId(2), Credit::cost(100)),
         Control::Cancel(1),
@@ -151,7 +151,7 @@ fn controls() -> Vec<Control> {
         Control::Grant(WindowId::of_actor(ID), Credit::cost(100)),
         Control::Abort(PASS, "why".into()),
         Control::Missing(vec![1, 2]),
-        Control::Roster(Ok(snapshot)),
+        Control::Roster(Ok(listing)),
         Control::Roster(Err("why".into())),
         Control::Goodbye { settled: true, finished: false, answered: true },
     ];

@@ -92,7 +92,7 @@ proptest! {
         let card = Card { name: "late".into(), ..candidate(3, 9, SIZE) };
         prop_assert_eq!(member.admit(&card, Joining(None)), Ok(true));
         let mut late = Roster::new(Arc::new(card), None);
-        late.adopt(member.snapshot(true).unwrap());
+        late.adopt(member.listing(true).unwrap());
         prop_assert_eq!(late.live(), member.live());
         for rank in 0..4 {
             let holder = member.by_rank(rank).unwrap();

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use farcall_proto::card::Card;
 use farcall_proto::handshake::Standing;
 use farcall_proto::refs::{self, RefKey};
-use farcall_proto::roster::Snapshot;
+use farcall_proto::roster::Listing;
 use farcall_proto::{WorkerId, shutdown};
 
 /// The longest that a packet or a notice takes, in ticks.
@@ -34,7 +34,7 @@ pub enum Packet {
     Hello(Box<Card>, Standing),
     Welcome,
     Taken,
-    Roster(Rc<Snapshot>),
+    Roster(Rc<Listing>),
     Request(Request),
     Reply(u64),
     Refs(refs::Note),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use farcall_proto::card::Card;
 use farcall_proto::handshake::{Refusal, Standing};
 use farcall_proto::refs::{Effect, RefId, RefKey, Refs, Status};
-use farcall_proto::roster::{Roster, Snapshot};
+use farcall_proto::roster::{Listing, Roster};
 use farcall_proto::shutdown::Shutdown;
 use farcall_proto::{WorkerId, encode};
 
@@ -116,10 +116,10 @@ impl Worker {
             Packet::Hello(card, standing) => self.admit(net, truth, &card, standing),
             Packet::Welcome => drop(self.unanswered.remove(&from)),
             Packet::Taken => self.dial(net, from),
-            Packet::Roster(snapshot) => {
+            Packet::Roster(listing) => {
                 self.unanswered.remove(&from);
-                for (card, live) in self.roster.adopt(Snapshot::clone(&snapshot)) {
-                    if live && snapshot.late {
+                for (card, live) in self.roster.adopt(Listing::clone(&listing)) {
+                    if live && listing.late {
                         self.dial(net, card.id);
                     }
                 }
@@ -155,14 +155,14 @@ impl Worker {
             }
             Err(refusal) => panic!("{me:?} refused {:?}: {refusal:?}", card.id),
         }
-        let (snapshot, receivers) = match standing {
+        let (listing, receivers) = match standing {
             Standing::Member(_) => return net.send(me, card.id, Packet::Welcome),
             Standing::Joining(_) if forming => (self.roster.form().map(Result::unwrap), net.links(me)),
-            Standing::Joining(_) => (self.roster.snapshot(true), vec![card.id]),
+            Standing::Joining(_) => (self.roster.listing(true), vec![card.id]),
         };
-        if let Some(snapshot) = snapshot.map(Rc::new) {
-            net.traffic.roster_bytes += (encode(&*snapshot).len() * receivers.len()) as u64;
-            receivers.into_iter().for_each(|to| net.send(me, to, Packet::Roster(snapshot.clone())));
+        if let Some(listing) = listing.map(Rc::new) {
+            net.traffic.roster_bytes += (encode(&*listing).len() * receivers.len()) as u64;
+            receivers.into_iter().for_each(|to| net.send(me, to, Packet::Roster(listing.clone())));
         }
     }
 

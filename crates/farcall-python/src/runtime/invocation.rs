@@ -5,9 +5,9 @@ use farcall_proto::actors::ActorId;
 use farcall_proto::envelope::{DEFINES, Fault, FaultKind, Format, GATHER, Op};
 use farcall_proto::gather::Ticket;
 use pyo3::exceptions::PyLookupError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyDict, PyList, PyString, PyTuple, PyType};
-use pyo3::{ffi, intern};
 
 use super::{Answer, report};
 use crate::actor::{Resident, to_py_id};
@@ -15,6 +15,7 @@ use crate::autograd::{self, PyContext};
 use crate::errors::{OrRaise, explain_shortage};
 use crate::fallible;
 use crate::hooks::hooks;
+use crate::interpreter::has_attribute;
 use crate::kept::Kept;
 use crate::share::usable;
 use crate::values::function::find;
@@ -186,8 +187,6 @@ fn is_async(function: &Bound<'_, PyAny>) -> bool {
 
 fn answers_later(function: &Bound<'_, PyAny>, result: &Bound<'_, PyAny>) -> bool {
     let py = function.py();
-    // SAFETY: both objects are alive. Unlike PyO3's `hasattr`, this makes no exception when the answer is no.
-    let marked =
-        unsafe { ffi::PyObject_HasAttr(function.as_ptr(), intern!(py, "_wrapped_async_rpc_function").as_ptr()) };
-    marked == 1 || result.get_type().is(&hooks(py).coroutine_type)
+    let is_marked = has_attribute(function, intern!(py, "_wrapped_async_rpc_function"));
+    is_marked || result.get_type().is(&hooks(py).coroutine_type)
 }

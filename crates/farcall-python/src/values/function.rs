@@ -8,8 +8,9 @@ use pyo3::types::{PyDict, PyString};
 use pyo3::{ffi, intern};
 
 use super::naming::{Recipient, is_main, is_registered_by_value};
-use crate::errors::raised;
+use crate::errors::explain_unpickling;
 use crate::hooks::hooks;
+use crate::interpreter::has_attribute;
 
 pub fn loaded<'py>(module: &Bound<'py, PyString>) -> Option<Bound<'py, PyAny>> {
     // SAFETY: the interpreter keeps `sys.modules` alive, and it is a dict.
@@ -46,21 +47,16 @@ pub fn home_of<'py>(
     let Ok(module) = function.getattr(intern!(py, "__module__"))?.cast_into_exact::<PyString>() else {
         return Ok(None);
     };
-    let name = PyString::new(py, name);
-    let is_there =
-        loaded(&module).and_then(|module| member(&module, &name).ok()).is_some_and(|found| found.is(function));
-    if !is_there || is_registered_by_value(py, module.to_str()?)? {
+    if !defines(&module, name, function) || is_registered_by_value(py, module.to_str()?)? {
         return Ok(None);
     }
-    let is_shared = !is_main(module.to_str()?) || to.shares(&name, function)?;
+    let is_shared = !is_main(module.to_str()?) || to.shares(&PyString::new(py, name), function)?;
     Ok(is_shared.then(|| module.into_any()))
 }
 
 /// The inverse, on `worker`.
 pub fn find<'py>(module: &Bound<'py, PyString>, name: &str, worker: &str) -> PyResult<Bound<'py, PyAny>> {
-    let py = module.py();
-    find_global(module, name)
-        .map_err(|error| raised(py, hooks(py).unpickling_error.call1(py, (error.into_value(py), worker))))
+    find_global(module, name).map_err(|error| explain_unpickling(module.py(), error, worker))
 }
 
 /// The `find_class` of farcall's unpickler. It waits for a module that another thread is still loading.
@@ -91,7 +87,5 @@ fn is_loading(module: &Bound<'_, PyAny>) -> bool {
     let py = module.py();
     let Ok(spec) = module.getattr(intern!(py, "__spec__")) else { return false };
     let flag = intern!(py, "_initializing");
-    // SAFETY: both objects are alive. Unlike PyO3's `hasattr`, this makes no exception when the answer is no.
-    let has_flag = unsafe { ffi::PyObject_HasAttr(spec.as_ptr(), flag.as_ptr()) } == 1;
-    has_flag && spec.getattr(flag).and_then(|flag| flag.is_truthy()).unwrap_or(false)
+    has_attribute(&spec, flag) && spec.getattr(flag).and_then(|flag| flag.is_truthy()).unwrap_or(false)
 }

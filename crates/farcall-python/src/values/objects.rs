@@ -12,6 +12,7 @@ use super::function::{defines, find_global};
 use super::naming::{Recipient, goes_by_name_to, is_main};
 use crate::fallible;
 use crate::hooks::hooks;
+use crate::interpreter::has_attribute;
 
 fn has_slot_of_object(class: &Bound<'_, PyType>, slot: c_int) -> bool {
     // SAFETY: both are types, and the slot is one of CPython's.
@@ -110,8 +111,7 @@ pub fn fill<'py>(
         return Ok(());
     }
     let (py, set_state) = (object.py(), intern!(object.py(), "__setstate__"));
-    // SAFETY: both objects are alive. Unlike PyO3's `hasattr`, this makes no exception when the answer is no.
-    let converts = unsafe { ffi::PyObject_HasAttr(object.as_ptr(), set_state.as_ptr()) } == 1;
+    let converts = has_attribute(object, set_state);
     let attributes = if converts { fallible::dict(py)?.into_any() } else { object.getattr(intern!(py, "__dict__"))? };
     for _ in 0..count {
         attributes.set_item(interned(next()?), next()?)?;

@@ -11,7 +11,7 @@ from farcall.compat.rpc.api import AllGatherStates
 from farcall.compat.rpc.native import *  # noqa: F403
 from farcall.compat.rpc.server_process_global_profiler import _server_process_global_profile
 from farcall.rpc import *  # noqa: F403
-from farcall.rpc._lifecycle import start_agent as _start_agent
+from farcall.rpc._entering import start_agent as _start_agent
 
 __all__ = ["AllGatherStates", "api", "constants", "internal", "options", "rref_proxy"]
 __all__ += ["_server_process_global_profile", "server_process_global_profiler"]

@@ -17,9 +17,9 @@ from multiprocessing.connection import Connection
 
 from farcall import _native
 from farcall._base import this_worker
+from farcall.rpc._entering import init_rpc
 from farcall.rpc._launching.job import Job, unpack
 from farcall.rpc._leaving import shutdown
-from farcall.rpc._lifecycle import init_rpc
 from farcall.serialization._by_value import dumps
 from farcall.serialization._exceptions import describe
 

@@ -22,7 +22,7 @@ impl Members {
         let peer = self.network.add_member(card);
         let live = || live_cards(&roster).iter().map(|member| (Card::clone(member), true)).collect();
         // In a group of fixed size, a worker that is down still has its name.
-        let members = roster.snapshot(true).map_or_else(live, |snapshot| snapshot.members);
+        let members = roster.listing(true).map_or_else(live, |listing| listing.members);
         self.network.tell(&peer, Control::Members(members), Urgency::Now);
         self.network.report_meeting(card);
         Ok(peer)

@@ -77,7 +77,7 @@ impl Rendezvous {
         };
         // Rank 0 publishes for all, since it may take the store away as soon as it returns.
         let published =
-            outcome.iter().flat_map(|snapshot| &snapshot.members).try_for_each(|(card, _)| directory.publish(card));
+            outcome.iter().flat_map(|listing| &listing.members).try_for_each(|(card, _)| directory.publish(card));
         if let Err(error) = published {
             tracing::warn!("{} cannot list its group in the store: {error}", self.local.name());
         }

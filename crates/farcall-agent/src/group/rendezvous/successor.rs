@@ -80,8 +80,8 @@ impl Rendezvous {
             return false;
         }
         let Ok(peer) = self.network.link_to(card, 3 * LINKING) else { return false };
-        if let Some(snapshot) = self.members.snapshot() {
-            self.network.tell(&peer, Control::Roster(Ok(snapshot)), Urgency::Now);
+        if let Some(listing) = self.members.listing() {
+            self.network.tell(&peer, Control::Roster(Ok(listing)), Urgency::Now);
         }
         true
     }

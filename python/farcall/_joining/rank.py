@@ -1,4 +1,4 @@
-"""A worker's place in its group, from the arguments of `init_rpc`, its `init_method` and the launcher."""
+"""A worker's rank and its group's size, from the arguments of `init_rpc`, its `init_method` and the launcher."""
 
 import logging
 import os

@@ -12,11 +12,12 @@ from torch.distributed.constants import default_pg_timeout
 
 from farcall import _native
 from farcall._base import this_worker
+from farcall._base.arguments import whole_number
 from farcall._base.errors import RpcError
-from farcall._joining.place import find_rank_and_world_size
+from farcall._joining.rank import find_rank_and_world_size
 from farcall._joining.store import GroupStore, find_store
 from farcall.rpc._leaving import await_departure
-from farcall.rpc._options import RpcBackendOptions, check_option_types, whole_number
+from farcall.rpc._options import RpcBackendOptions, check_option_types
 from farcall.rpc.backend_registry import BackendType, construct_rpc_backend_options, init_backend
 
 __all__ = ["get_rpc_timeout", "init_rpc", "is_available", "joining", "start_agent"]
@@ -41,7 +42,10 @@ def _infer_backend(options: RpcBackendOptions) -> BackendType:
     for kind in type(options).__mro__:
         if kind in kinds:
             return kinds[kind]
-    raise TypeError(f"Could not infer backend for options of type {type(options).__name__}; pass a backend too")
+    raise TypeError(
+        f"Could not infer backend for options of type {type(options).__name__}. The default backend's options are "
+        "TensorPipeRpcBackendOptions. For another's, give init_rpc that backend too"
+    )
 
 
 def init_rpc(

@@ -1,4 +1,4 @@
-"""The values that a call by name carries as simpler ones."""
+"""The values that a packed message, which is that of a call by name, carries as simpler ones."""
 
 import dataclasses
 import sys
