@@ -13,7 +13,7 @@ from farcall import _native
 from farcall._base import cuda_streams, errors, thread_state
 from farcall._base.unrecorded import Unrecorded, is_computed
 from farcall._calling import references
-from farcall._serving import actors, generators, handlers
+from farcall._serving import actors, frame_readers, generators, handlers
 from farcall._serving.event_loop import wake_event_loop
 from farcall._serving.exposed import EXPOSED
 from farcall._serving.stacks import stacks
@@ -94,6 +94,8 @@ def connect() -> None:
             coroutine_type=CoroutineType,
             method_type=MethodType,
             is_async=handlers.is_async,
+            frame_readers=frame_readers.FRAME_READERS,
+            call_in_frame=frame_readers.call_in_frame,
             set_up_thread_pools=torch.init_num_threads,
             new_variables=contextvars.Context,
             answer_later=handlers.answer_later,

@@ -34,6 +34,12 @@ CALLS_THAT_GIVE_15 = {
 }
 
 
+def test_built_in_functions_that_look_at_their_callers_frame_can_be_called(caller):
+    assert caller.do(rpc.rpc_sync, "w1", eval, ("3 * 5",)) == 15
+    assert caller.do(rpc.rpc_sync, "w1", exec, ("import os; os.environ['MARK'] = 'set'",)) is None
+    assert caller.do(rpc.rpc_sync, "w1", eval, ("__import__('os').environ['MARK']",)) == "set"
+
+
 @pytest.mark.parametrize("call", CALLS_THAT_GIVE_15.values(), ids=CALLS_THAT_GIVE_15)
 def test_any_function_can_be_called_or_sent(caller, call):
     assert caller.do(rpc.rpc_sync, "w1", call[0], call[1:]) == 15

@@ -69,6 +69,8 @@ pub struct Hooks {
     pub coroutine_type: Py<PyType>,
     pub method_type: Py<PyType>,
     pub is_async: Py<PyAny>,
+    pub frame_readers: Py<PyTuple>,
+    pub call_in_frame: Py<PyAny>,
     pub set_up_thread_pools: Py<PyAny>,
     pub new_variables: Py<PyAny>,
     pub answer_later: Py<PyAny>,

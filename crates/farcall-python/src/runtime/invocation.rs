@@ -136,6 +136,9 @@ impl Answer {
         };
         let bound = match (subject, function.cast::<PyString>()) {
             (None, Ok(module)) => find(module, &self.function, &agent.card().name).map(|found| (found, args, kwargs)),
+            (None, Err(_)) if reads_its_callers_frame(&function) => {
+                prepend(&function, &args).map(|args| (hooks(py).call_in_frame.bind(py).clone(), args, kwargs))
+            }
             (None, Err(_)) => Ok((function, args, kwargs)),
             (Some(subject), Ok(name)) => subject.getattr(name).map(|method| (method, args, kwargs)),
             (Some(subject), Err(_)) => prepend(subject, &args).map(|args| (function, args, kwargs)),
@@ -170,6 +173,10 @@ fn prepend<'py>(first: &Bound<'py, PyAny>, rest: &Bound<'py, PyTuple>) -> PyResu
         0 => Ok(first.clone()),
         _ => rest.get_item(index - 1),
     })
+}
+
+fn reads_its_callers_frame(function: &Bound<'_, PyAny>) -> bool {
+    hooks(function.py()).frame_readers.bind(function.py()).iter_borrowed().any(|reader| reader.is(function))
 }
 
 /// Whether calling this only makes a coroutine.
