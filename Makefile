@@ -40,7 +40,7 @@ quick: build lint-python
 # Installing torch and linking the release build each take minutes of one core, so Rust is checked meanwhile.
 test: $(BIN)/python
 	$(MAKE) lint-python build & building=$$!; \
-		$(MAKE) lint-rust test-rust test-loom; checked=$$?; \
+		$(MAKE) lint-rust test-rust; checked=$$?; \
 		wait $$building && exit $$checked
 	$(MAKE) test-python test-cudasim conformance
 
@@ -60,7 +60,7 @@ test-cudasim: build
 	tests/cudasim/run pytest --numprocesses 2 -m gpu tests/gpu tests/channels
 
 # Four of torch's CUDA tests multiply large matrices, which takes the simulator minutes.
-test-slow: build
+test-slow: build test-loom
 	$(BIN)/python -m pip install --quiet --requirement requirements-libraries.txt
 	$(BIN)/pytest -m slow
 	tests/cudasim/run python tests/conformance/run.py --tier cuda -j 1 --limit 600

@@ -77,6 +77,7 @@ def private_bytes_and_descriptors(worker):
     return memory.rss - memory.shared - heaps, worker.process.num_fds()
 
 
+@pytest.mark.slow
 def test_calls_and_references_leak_neither_memory_nor_descriptors(cluster, transport):
     workers = cluster.group(2, transport=transport)
     workers[0].do(churn, 10)

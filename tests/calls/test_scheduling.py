@@ -130,6 +130,7 @@ def test_a_timeout_bounds_the_wait_on_every_path(cluster, transport, wait):
     shut_down(caller, callee)
 
 
+@pytest.mark.slow
 def test_calls_to_a_stopped_worker_time_out_and_work_again_when_it_resumes(cluster, transport):
     caller, callee = cluster.group(2, transport=transport)
     for elements in (1, 16 * MIB):

@@ -92,6 +92,7 @@ def send_sevens(function):
     return time.monotonic() - began
 
 
+@pytest.mark.slow
 def test_a_death_in_mid_transfer_delivers_no_part_and_leaves_no_file(cluster, transport):
     files_before = set(os.listdir("/dev/shm"))
     sender, receiver = cluster.group(2, transport=transport)

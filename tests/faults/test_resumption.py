@@ -296,6 +296,7 @@ def leftovers():
 
 
 @pytest.mark.parametrize("seconds", [3, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_under_constant_resets_every_call_runs_once_and_in_order_and_nothing_leaks(cluster, security, seconds):
     hosts = cluster.hosts(3)
     # With one thread, the order in which calls note themselves is that in which they started.

@@ -101,6 +101,7 @@ def check_that_only_the_call_failed(workers, starved):
     [(request, 0, NO_COPY), (request, 1, ONE_COPY), (reply, 1, NO_COPY), (reply, 0, ONE_COPY)],
     ids=["encode a request", "decode a request", "encode a reply", "decode a reply"],
 )
+@pytest.mark.slow
 def test_no_memory_to_copy_large_bytes_fails_one_call(cluster, call, starved, room, kind):
     if IS_FREE_THREADED and room == ONE_COPY and kind != "by name":
         pytest.skip("the pieces are made in memory that this Python has mapped ahead")

@@ -86,6 +86,7 @@ def test_main_may_be_a_coroutine_and_may_shut_down_itself(cluster):
     assert cluster.worker().do(launch, main, 2) == [5, 6]
 
 
+@pytest.mark.slow
 def test_a_script_runs_its_functions_with_the_callees_globals(cluster, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(PROGRAM)

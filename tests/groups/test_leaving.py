@@ -98,6 +98,7 @@ async def run_later(number):
 
 @pytest.mark.parametrize("function", [run, run_and_call_back, run_later])
 @pytest.mark.parametrize("go", [rpc.leave, rpc.shutdown])
+@pytest.mark.slow
 def test_under_load_a_dynamic_worker_goes_and_each_call_runs_once_or_is_refused(cluster, transport, function, go):
     caller, server = cluster.group(2, dynamic=True, transport=transport)
     caller.start(call_until_refused, function)
@@ -208,6 +209,7 @@ def test_a_worker_that_its_function_has_ended_can_join_again_at_once(cluster):
     assert server.do(rpc.rpc_sync, "w0", abs, (-1,)) == 1
 
 
+@pytest.mark.slow
 def test_a_process_outlives_the_answer_of_the_function_that_has_ended_it(cluster):
     (caller,) = cluster.group(1, dynamic=True)
     server = cluster.launch(sys.executable, PROGRAMS / "ended_by_a_call.py")

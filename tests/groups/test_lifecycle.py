@@ -62,6 +62,7 @@ def test_shutdown_waits_for_a_live_peer_until_its_timeout(cluster, transport):
 
 
 @pytest.mark.usefixtures("programs_can_import_the_harness")
+@pytest.mark.slow
 def test_a_program_that_ends_with_calls_running_exits_cleanly(cluster):
     # Fresh interpreters, because a forked worker would skip the interpreter's shutdown.
     programs = [cluster.launch(sys.executable, PROGRAMS / "exit_with_calls_running.py", rank) for rank in "01"]

@@ -50,6 +50,7 @@ def serve_a_store():
 
 
 @pytest.mark.parametrize("launcher", [False, True], ids=["rank 0's store", "a launcher's store"])
+@pytest.mark.slow
 def test_any_workers_can_crash_and_come_back_at_once(cluster, monkeypatch, size, launcher):
     if launcher:
         monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")

@@ -234,6 +234,7 @@ def hold_the_gil(seconds):
 
 
 @pytest.mark.parametrize("in_a_call", [False, True], ids=["on its main thread", "in a call"])
+@pytest.mark.slow
 def test_a_worker_that_holds_the_gil_neither_is_lost_nor_loses_others(cluster, in_a_call):
     caller, busy = cluster.group(2, hosts=cluster.hosts(2), peer_timeout=1)
     if in_a_call:

@@ -156,6 +156,7 @@ def share_large(large=[]):  # noqa: B006
     return rpc.share(large[0]).owner_name()
 
 
+@pytest.mark.slow
 def test_with_no_memory_share_raises_and_the_worker_goes_on(caller):
     caller.do(share_large)
     until(lambda: is_free_of_snapshots(caller))

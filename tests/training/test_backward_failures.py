@@ -169,6 +169,7 @@ def double_by_way_of(to, x):
 
 
 @pytest.mark.parametrize("route", [double_on, double_and_fetch, double_by_way_of])
+@pytest.mark.slow
 def test_a_pass_through_a_worker_that_has_lost_the_contexts_creator_raises(cluster, route):
     hosts = cluster.hosts(3)
     creator, _, last = cluster.group(3, hosts=hosts, peer_timeout=2)
